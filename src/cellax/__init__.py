@@ -1,0 +1,42 @@
+"""Mutable state for JAX training code. The names here and in `cellax.nn` are the public ones."""
+
+from cellax import nn
+from cellax.core.cell import Cell, Param, Rng, State
+from cellax.core.module import Module
+from cellax.core.stack import Stack
+from cellax.core.tree import cells, read, wrap, write
+from cellax.train.normalize import Normalize
+from cellax.train.optimizer import Optimizer
+from cellax.train.slow_model import SlowModel
+from cellax.transforms.checkpoint import checkpoint
+from cellax.transforms.grad import grad, value_and_grad
+from cellax.transforms.inspect import inspect
+from cellax.transforms.jit import jit
+from cellax.transforms.layer_scan import LayerScan
+from cellax.transforms.pure import pure
+from cellax.transforms.scan import scan
+
+__all__ = [
+    "Cell",
+    "LayerScan",
+    "Module",
+    "Normalize",
+    "Optimizer",
+    "Param",
+    "Rng",
+    "SlowModel",
+    "Stack",
+    "State",
+    "cells",
+    "checkpoint",
+    "grad",
+    "inspect",
+    "jit",
+    "nn",
+    "pure",
+    "read",
+    "scan",
+    "value_and_grad",
+    "wrap",
+    "write",
+]

@@ -1,0 +1,165 @@
+"""The boundary: code that uses cells goes in, and a pure program from old values to new comes out.
+
+Every transform traces its function here, applies JAX's transform to the program, and writes back.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from cellax.core import jaxprs, paths, private_jax, scope
+from cellax.core.cell import Cell, describe_ref
+from cellax.core.refs import Ref, Use, is_traced
+from cellax.core.skeleton import Skeleton, is_numeric, split
+
+Arrays = Sequence[Any]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """A traced function. Its state is the refs that it closed over, then any stand-ins."""
+
+    name: str
+    refs: list[Ref]
+    uses: list[Use]  # One for each piece of state.
+    written: list[int]  # Which pieces of state change.
+    consts: list[Any]
+    jaxpr: Any  # Pure: (*state, *consts, *arrays) -> (*outputs, *written state).
+    outputs: Skeleton
+
+    def __call__(self, state: Arrays, arrays: Arrays) -> tuple[list[Any], list[Any]]:
+        """The output arrays, and the new value of each written piece of state."""
+        results = jaxpr_as_fun(self.jaxpr)(*state, *self.consts, *arrays)
+        count = len(results) - len(self.written)
+        return results[:count], results[count:]
+
+    @property
+    def output_types(self) -> list[Any]:
+        return self.jaxpr.out_avals[: len(self.jaxpr.out_avals) - len(self.written)]
+
+    def updated(self, state: Arrays, new: Arrays) -> list[Any]:
+        """The whole state, given the new values of the written pieces."""
+        changes = dict(zip(self.written, new, strict=True))
+        return [changes.get(i, old) for i, old in enumerate(state)]
+
+
+@dataclasses.dataclass(eq=False)
+class Recording:
+    """A traced function that still has its refs: (*state, *consts, *arrays) -> outputs."""
+
+    name: str
+    refs: list[Ref]
+    uses: list[Use]
+    consts: list[Any]
+    jaxpr: Any
+    outputs: Skeleton
+
+    def discharged(self) -> Program:
+        written = [i for i, use in enumerate(self.uses) if use & Use.CHANGE]
+        count = len(self.jaxpr.out_avals)
+        pure = jaxprs.discharge(self.jaxpr, [*range(count), *(count + i for i in written)])
+        return Program(self.name, self.refs, self.uses, written, self.consts, pure, self.outputs)
+
+
+def record(
+    fn: Callable[[list[Any], list[Cell]], Any],
+    types: Sequence[Any],
+    stand_ins: Sequence[tuple[Cell, Any]] = (),
+    name: str = "fn",
+) -> Recording:
+    """Traces `fn(arrays, stand_in_cells)` once, for arrays of the given types. Runs nothing.
+
+    A stand-in is a cell like the given one but of the given type, whose value is left open.
+    """
+    private_jax.verify()
+    skeletons = []
+
+    def flat(slots: list[Ref], arrays: list[Any]) -> list[Any]:
+        lent = [
+            cell._like(slot, stand_in=True)
+            for (cell, _), slot in zip(stand_ins, slots, strict=True)
+        ]
+        outputs, skeleton = split(fn(arrays, lent), is_numeric)
+        _refuse_hidden_tracers(skeleton, name)
+        skeletons.append(skeleton)
+        return outputs
+
+    flat.__name__ = flat.__qualname__ = name
+    slots = [jax.ref.AbstractRef(aval, kind=cell._kind) for cell, aval in stand_ins]
+    with scope.tracing() as traced:
+        closed = jax.make_jaxpr(flat)(slots, list(types))
+        _refuse_kept_cells(traced, skeletons[0], name)
+
+    closed_over = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    refs = {var: const for var, const in closed_over if jaxprs.is_ref(var)}
+    consts = {var: const for var, const in closed_over if var not in refs}
+    state = [*refs, *closed.jaxpr.invars[: len(slots)]]
+    jaxpr = private_jax.with_inputs(closed, [*state, *consts, *closed.jaxpr.invars[len(slots) :]])
+    owners = [*refs.values(), *(cell._ref for cell, _ in stand_ins)]
+    uses = jaxprs.Accesses(jaxpr.jaxpr, state, lambda i: describe_ref(owners[i])).uses
+    return Recording(name, list(refs.values()), uses, list(consts.values()), jaxpr, skeletons.pop())
+
+
+def trace(
+    fn: Callable[[list[Any], list[Cell]], Any],
+    types: Sequence[Any],
+    stand_ins: Sequence[tuple[Cell, Any]] = (),
+    name: str = "fn",
+) -> Program:
+    return record(fn, types, stand_ins, name).discharged()
+
+
+def record_call(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Recording, list[Any]]:
+    """Traces `fn(*args, **kwargs)` over the arrays among the arguments, which it also returns."""
+    arrays, skeleton = split((args, kwargs))
+
+    def call(traced: list[Any], _: list[Cell]) -> Any:
+        traced_args, traced_kwargs = skeleton.fill(traced)
+        return fn(*traced_args, **traced_kwargs)
+
+    return record(call, types_of(arrays), name=name_of(fn)), arrays
+
+
+def trace_call(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Program, list[Any]]:
+    recording, arrays = record_call(fn, args, kwargs)
+    return recording.discharged(), arrays
+
+
+def types_of(arrays: Arrays) -> list[Any]:
+    return [jax.typeof(array) for array in arrays]
+
+
+def name_of(fn: Any) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+
+
+def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
+    for leaf in outputs.statics():
+        for path, held in paths.reachable(leaf):
+            if is_traced(held) and private_jax.is_from_current_trace(held):
+                raise TypeError(
+                    f"{name} returns a {type(leaf).__name__} with an array at '{path}', where JAX "
+                    "cannot see it. Return arrays in a pytree, such as cx.read(cx.cells(tree))."
+                )
+
+
+def _refuse_kept_cells(traced: scope.Scope, outputs: Skeleton, name: str) -> None:
+    def holds_born_cell(tree: Any) -> bool:
+        return any(isinstance(x, Cell) and x in traced.born for _, x in paths.reachable(tree))
+
+    returned = [held for _, held in paths.reachable(outputs.statics()) if isinstance(held, Cell)]
+    for cell in filter(set(traced.stand_ins).__contains__, returned):
+        raise TypeError(f"{name} returns {cell._describe()} of one member. Return cell[...].")
+    for cell in traced.kept_cells(holds_born_cell):
+        raise RuntimeError(
+            f"{cell._describe()} was made inside the transformed function {name}, which keeps or "
+            "returns it. Such a cell would start afresh on every call, so it lives only until "
+            "the transform returns. Create it beforehand, or return its value, cell[...]."
+        )

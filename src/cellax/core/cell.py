@@ -1,0 +1,365 @@
+"""Cells: arrays that you can write to."""
+
+import contextlib
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cellax.core import indexing, private_jax, refs
+from cellax.core.opaque import Opaque, attributes
+from cellax.core.scope import current
+
+CUSTOM_RULE_REMEDY = (
+    "JAX would drop the custom rule or misplace the access. Read the cell outside the function "
+    "and pass its value in; write to it outside too."
+)
+
+serials = itertools.count()
+_owners: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended")
+
+
+class Cell(Opaque):
+    """An array of fixed shape and dtype that you can write to. Gradients flow through it.
+
+    >>> c = cx.Cell(jnp.zeros(3))
+    >>> c[1] = 2
+    >>> c.addupdate(1)
+    >>> print(c[...])
+    [1. 3. 1.]
+    """
+
+    _kind: str | None = None
+    _name: str | None = None
+    _ref: refs.Ref | None
+    _aval: Any
+    _ended: str
+
+    def __init__(self, value: Any) -> None:
+        self._site = _caller()
+        self._bind(refs.create(self._to_array(value, None), self._kind))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._aval.ndim
+
+    @property
+    def size(self) -> int:
+        return self._aval.size
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        ref = self._live_ref()
+        return self._aval.sharding if refs.is_traced(ref) else ref.sharding
+
+    def get(self, idx: Any = ...) -> jax.Array:
+        """The value at `idx`. Later writes do not change it."""
+        ref = self._live_ref()
+        if idx is ...:
+            return refs.load(ref)
+        indexing.check_bounds(idx, self.shape, self)
+        with self._named_in_errors("reading"):
+            if refs.is_direct(ref):
+                # Copy only the part: `jnp` may return the array itself for a trivial index.
+                return private_jax.held_array(ref)[idx].copy()
+            return refs.load(ref)[idx]
+
+    def set(self, value: Any, idx: Any = ...) -> None:
+        """Writes `value` at `idx`, broadcast and cast to the cell's dtype."""
+        if idx is ...:
+            refs.store(self._live_ref(), self._conform(value))
+        else:
+            self._update(value, idx, "set")
+
+    def swap(self, value: Any, idx: Any = ...) -> jax.Array:
+        """Writes `value` at `idx` and returns what was there."""
+        old = self.get(idx)
+        self.set(value, idx)
+        return old
+
+    def addupdate(self, value: Any, idx: Any = ...) -> None:
+        """Adds `value` at `idx`. An index that repeats gets every one of its values."""
+        self._update(self._conform(value) if idx is ... else value, idx, "add")
+
+    def __getitem__(self, idx: Any) -> jax.Array:
+        return self.get(idx)
+
+    def __setitem__(self, idx: Any, value: Any) -> None:
+        self.set(value, idx)
+
+    def _update(self, value: Any, idx: Any, method: str) -> None:
+        ref = self._live_ref()
+        indexing.check_bounds(idx, self.shape, self)
+        value = self._to_array(value, self._aval.dtype)
+        with self._named_in_errors("writing"):
+            indexing.update(ref, idx, value, method)
+
+    def _conform(self, value: Any) -> jax.Array:
+        """`value` with the cell's shape and dtype."""
+        value = self._to_array(value, self._aval.dtype)
+        if value.shape == self.shape:
+            return value
+        try:
+            return jnp.broadcast_to(value, self.shape)
+        except ValueError:
+            raise ValueError(
+                f"Cannot write a value of shape {value.shape} to {self._describe()}, which has "
+                f"shape {self.shape}. Write to a part with cell[index] = value, or make a new cell."
+            ) from None
+
+    def _to_array(self, value: Any, dtype: Any) -> jax.Array:
+        """`value` as a strongly typed array that shares no memory with NumPy."""
+        if isinstance(value, Cell):
+            value._refuse(f"as the value of {self._describe()}")
+        try:
+            if isinstance(value, jax.Array):
+                given = value.dtype
+            elif isinstance(value, bool | int | float | complex):
+                given = jnp.result_type(value)
+            elif any(map(refs.is_traced, jax.tree.leaves(value))):
+                value = jnp.asarray(value)
+                given = value.dtype
+            else:
+                value = np.array(value)
+                given = jnp.result_type(value)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{self._describe()} holds one array, and cannot take a {type(value).__name__}. "
+                "For a tree of arrays, use cx.wrap or cx.write."
+            ) from error
+        dtype = given if dtype is None else dtype
+        if given != dtype and _loses_its_kind(given, dtype):
+            raise TypeError(
+                f"Cannot write {given} values to {self._describe()}, which holds {dtype}. "
+                "Convert the value first, or create the cell with the dtype that it needs."
+            )
+        if isinstance(value, jax.Array) and given == dtype and not jax.typeof(value).weak_type:
+            return value
+        with self._named_in_errors("converting a value for"):
+            return jnp.asarray(value, dtype)
+
+    @contextlib.contextmanager
+    def _named_in_errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This happened while {action} {self._describe()}.")
+            raise
+
+    def _label(self) -> str:
+        return self._name or type(self).__name__
+
+    def _describe(self) -> str:
+        return f"{self._label()} (created at {self._site})"
+
+    def _bind(self, ref: refs.Ref, *, stand_in: bool = False) -> None:
+        self._ref, self._aval, self._serial = ref, jax.typeof(ref).inner_aval, next(serials)
+        _owners[id(ref)] = self
+        if current.scope is not None and stand_in:
+            current.scope.stand_ins.append(self)
+        elif current.scope is not None and refs.is_traced(ref):
+            current.scope.born.add(self)
+
+    def _like(self, ref: refs.Ref, *, stand_in: bool = False) -> Self:
+        """A cell of the same class, name and options, around another ref."""
+        twin = object.__new__(type(self))
+        vars(twin).update(self._options())
+        twin._bind(ref, stand_in=stand_in)
+        return twin
+
+    def _holding(self, value: jax.Array) -> Self:
+        return self._like(refs.create(value, self._kind))
+
+    def _options(self) -> dict[str, Any]:
+        return {name: v for name, v in attributes(self).items() if name not in _NOT_COPIED}
+
+    def _retire(self, reason: str) -> None:
+        ref, self._ref = self._ref, None
+        if ref is not None:
+            self._ended = reason
+            _owners.pop(id(ref), None)
+            if not refs.is_traced(ref):
+                # A trace that JAX has cached must fail too, not write to a forgotten buffer.
+                private_jax.held_array(ref).delete()
+
+    def _live_ref(self) -> refs.Ref:
+        if self._ref is None:
+            raise RuntimeError(f"{self._describe()} {self._ended}.")
+        if current.differentiating:
+            raise TypeError(
+                f"A custom derivative rule uses {self._describe()}. {CUSTOM_RULE_REMEDY}"
+            )
+        return self._ref
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type_text(self)})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"{self._describe()} never shares its memory. Leave out copy=False.")
+        if not private_jax.is_eager():
+            self._refuse("as a NumPy array inside a transform")
+        return np.array(self.get(), dtype)
+
+    def __getstate__(self) -> tuple[Any, Any, dict[str, Any]]:
+        value, key_impl = self.get(), None
+        if refs.is_key(self.dtype):
+            value, key_impl = jax.random.key_data(value), str(jax.random.key_impl(value))
+        return value if refs.is_traced(value) else np.asarray(value), key_impl, self._options()
+
+    def __setstate__(self, state: tuple[Any, Any, dict[str, Any]]) -> None:
+        value, key_impl, options = state
+        vars(self).update(options)
+        value = self._to_array(value, None)
+        if key_impl is not None:
+            value = jax.random.wrap_key_data(value, impl=key_impl)
+        self._bind(refs.create(value, self._kind))
+
+    def __copy__(self) -> Self:
+        return self._holding(self.get())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def _refuse(self, how: str, fix: str = "Read it first: cell[...]") -> NoReturn:
+        raise TypeError(f"{self._describe()} is a cell, and cannot be used {how}. {fix}")
+
+    def __eq__(self, other: object) -> bool:
+        if refs.is_array(other) or isinstance(other, int | float | complex):
+            self._refuse("in a comparison")
+        return self is other
+
+    __hash__ = object.__hash__
+    __array_ufunc__ = None  # Sends `ndarray @ cell` to our error, not through `__array__`.
+
+
+def _refusal(how: str, *fix: str) -> Any:
+    return lambda self, *_: self._refuse(how, *fix)
+
+
+for _op in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+    setattr(Cell, f"__{_op}__", _refusal("in arithmetic"))
+    setattr(Cell, f"__r{_op}__", _refusal("in arithmetic"))
+    _fix = "Write cell.addupdate(x), or cell[...] += x with the operator that you want."
+    setattr(Cell, f"__i{_op}__", _refusal("in an augmented assignment", _fix))
+for _op in "neg pos abs invert lt le gt ge bool int float complex iter jax_array".split():
+    setattr(Cell, f"__{_op}__", _refusal("as an array"))
+
+
+class Param(Cell):
+    """A cell that `grad(wrt=)` and `Optimizer` pick up."""
+
+
+class State(Cell):
+    """A cell for statistics, counters and caches. Its first value and writes stop the gradient."""
+
+    _kind = refs.NO_GRADIENT
+
+
+class Rng(Cell):
+    """A stream of random keys: each call returns a fresh one.
+
+    >>> rng = cx.Rng(0)
+    >>> bool(rng() == rng())
+    False
+    """
+
+    _kind = refs.NO_GRADIENT
+
+    def __init__(self, seed_or_key: Any) -> None:
+        super().__init__(_to_key(seed_or_key))
+
+    def __call__(self) -> jax.Array:
+        kept, fresh = _split(self.get())
+        self.set(kept)
+        return fresh
+
+
+class Narrowed(State):
+    """A cell that is read in a narrower dtype than it is kept in. Trees list only the kept cell."""
+
+    def __init__(self, kept: Cell, dtype: Any) -> None:
+        self._kept, self._dtype = kept, dtype
+        self._name, self._site, self._aval = kept._name, kept._site, kept._aval
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    def get(self, idx: Any = ...) -> jax.Array:
+        return self._kept.get(idx).astype(self._dtype)
+
+    def _live_ref(self) -> refs.Ref:
+        return self._kept._live_ref()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Narrowed, (self._kept, self._dtype)
+
+    __deepcopy__ = None  # type: ignore[assignment]
+
+
+def owner_of(ref: refs.Ref) -> Cell | None:
+    """The cell around `ref`, or None for a bare `jax.Ref`."""
+    return _owners.get(id(ref))
+
+
+def describe_ref(ref: refs.Ref) -> str:
+    cell = owner_of(ref)
+    return f"a ref of {type_text(ref)}" if cell is None else cell._describe()
+
+
+def type_text(value: Any) -> str:
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+@jax.jit
+def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    kept, fresh = jax.random.split(key)
+    return kept, fresh
+
+
+def _to_key(seed: Any) -> jax.Array:
+    if refs.is_array(seed) and refs.is_key(seed.dtype):
+        if seed.ndim == 0:
+            return seed
+    elif refs.is_array(seed) and seed.ndim == 1 and seed.dtype == np.uint32:
+        return jax.random.wrap_key_data(seed)
+    elif isinstance(seed, int) or (
+        refs.is_array(seed) and seed.ndim == 0 and seed.dtype.kind in "iu"
+    ):
+        return jax.random.key(seed)
+    given = type_text(seed) if refs.is_array(seed) else repr(seed)
+    raise TypeError(f"Rng takes one integer seed or one key, not {given}. To fork: cx.Rng(rng()).")
+
+
+def _loses_its_kind(given: Any, dtype: Any) -> bool:
+    if refs.is_key(given) or refs.is_key(dtype):
+        return True
+    return any(
+        jnp.issubdtype(given, kind) and not jnp.issubdtype(dtype, kind)
+        for kind in (jnp.inexact, jnp.complexfloating)
+    )
+
+
+def _caller() -> str:
+    """The nearest line outside this package."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,74 @@
+"""Copies of a tree with other things in place of some leaves. Ties survive; methods rebind."""
+
+import functools
+import types
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from cellax.core import paths
+from cellax.core.cell import Cell, Narrowed
+from cellax.core.frozen import DICTS, LISTS, FrozenDict
+from cellax.core.opaque import Composite
+
+
+def rebuild(tree: Any, new_leaf: Callable[[str, Any], Any]) -> Any:
+    """A copy of `tree` with `new_leaf(path, leaf)` for each leaf."""
+    return _Copier(new_leaf).copy(tree, "")
+
+
+def substitute(tree: Any, replacements: Mapping[int, Any]) -> Any:
+    """A copy of `tree` with `replacements[id(leaf)]` for each leaf that has one."""
+    twin = rebuild(tree, lambda _, leaf: replacements.get(id(leaf), leaf))
+    refuse_originals(twin, replacements)
+    return twin
+
+
+def refuse_originals(twin: Any, replaced: Container[int]) -> None:
+    for path, held in paths.reachable(twin):
+        if isinstance(held, Cell) and id(held) in replaced:
+            raise TypeError(
+                f"A copy of this {type(twin).__name__} would go on using the original's "
+                f"{held._describe()}, through '{path}': a function or plain object that holds on "
+                "to it. Use a method, which a copy rebinds (cx.jit of one too), or a cx.Module. "
+                "For the values alone, use cx.read(cx.cells(tree))."
+            )
+
+
+class _Copier:
+    def __init__(self, new_leaf: Callable[[str, Any], Any]) -> None:
+        self.new_leaf = new_leaf
+        self.twins: dict[int, Any] = {}
+
+    def copy(self, node: Any, path: str) -> Any:
+        if isinstance(node, Composite):
+            return self.copy_composite(node, path)
+        if isinstance(node, Narrowed):
+            kept = self.copy(node._kept, path)
+            return Narrowed(kept, node.dtype) if isinstance(kept, Cell) else kept.astype(node.dtype)
+        if type(node) in DICTS:
+            twin = {} if type(node) is FrozenDict else node.copy()
+            twin.update({key: self.copy(v, paths.join(path, str(key))) for key, v in node.items()})
+            return twin
+        if type(node) in LISTS:
+            return [self.copy(item, paths.join(path, str(i))) for i, item in enumerate(node)]
+        if isinstance(node, types.MethodType):
+            return types.MethodType(node.__func__, self.copy(node.__self__, path))
+        if type(node) is functools.partial:
+            func, args, keywords = (self.copy(v, path) for _, v in paths.holdings(node))
+            return functools.partial(func, *args, **keywords)
+        children, structure = (None, None) if isinstance(node, Cell) else paths.pytree_level(node)
+        if children is None:
+            return self.new_leaf(path, node)
+        return structure.unflatten([self.copy(v, paths.join(path, name)) for name, v in children])
+
+    def copy_composite(self, node: Composite, path: str) -> Composite:
+        if id(node) not in self.twins:
+            # Made before its attributes, for a bound method among them leads back here.
+            twin = self.twins[id(node)] = Composite.__new__(type(node))
+            passed_through = node._cx_parts().get("")
+            state = {
+                name: self.copy(value, path if value is passed_through else paths.join(path, name))
+                for name, value in node.__getstate__().items()
+            }
+            twin.__setstate__(state)
+        return self.twins[id(node)]

@@ -1,0 +1,86 @@
+"""Indexing of a cell's value: that of `jnp`, but a Python integer must be in range."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from cellax.core import private_jax, refs
+
+
+def check_bounds(index: Any, shape: tuple[int, ...], cell: Any) -> None:
+    entries = index if isinstance(index, tuple) else (index,)
+    widths = [_axes_consumed(entry) for entry in entries]
+    axis = 0
+    for entry, width in zip(entries, widths, strict=True):
+        if entry is ...:
+            width = len(shape) - sum(widths)
+        elif _is_integer(entry) and 0 <= axis < len(shape):
+            if not -shape[axis] <= entry < shape[axis]:
+                raise IndexError(
+                    f"Index {entry} is out of range for axis {axis} of {cell._describe()}, "
+                    f"which has shape {shape}."
+                )
+        axis += width
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+
+
+def _axes_consumed(entry: Any) -> int:
+    if entry is None or entry is ... or isinstance(entry, bool):
+        return 0
+    if isinstance(entry, list) and not any(map(refs.is_traced, jax.tree.leaves(entry))):
+        entry = np.asarray(entry)
+    return entry.ndim if refs.is_array(entry) and entry.dtype == bool else 1
+
+
+def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
+    """`ref[index] = value` if `method` is "set", or `ref[index] += value` if it is "add"."""
+    entries = index if isinstance(index, tuple) else (index,)
+    if refs.is_direct(ref) and all(map(_keeps_shapes_static, entries)):
+        _update_in_place(ref, entries, value, method)
+        return
+    with refs.marked(refs.Use.NONE):
+        old = refs.load(ref)
+    if index is ... and method == "add":
+        new = old + value
+    else:
+        new = getattr(old.at[index], method)(value)
+    with refs.marked(refs.Use.ADD if method == "add" else refs.Use.WRITE):
+        refs.store(ref, new)
+
+
+def _keeps_shapes_static(entry: Any) -> bool:
+    if isinstance(entry, slice):
+        return entry.start is None and entry.stop is None and entry.step is None
+    is_positions = refs.is_array(entry) and np.issubdtype(entry.dtype, np.integer)
+    return entry is None or entry is ... or _is_integer(entry) or is_positions
+
+
+def _update_in_place(
+    ref: refs.Ref, entries: tuple[Any, ...], value: jax.Array, method: str
+) -> None:
+    """Outside `jit`, filling a replay buffer row by row must not copy it each time."""
+    held = private_jax.held_array(ref)
+    pattern = tuple(
+        ":" if isinstance(e, slice) else e if e is None or e is ... else "i" for e in entries
+    )
+    positions = [entry for entry, kind in zip(entries, pattern, strict=True) if kind == "i"]
+    positions = [np.array(p) if isinstance(p, np.ndarray) else p for p in positions]
+    donate = not private_jax.checks_values()
+    refs.adopt(ref, _updater(pattern, method, held.sharding, donate)(held, positions, value))
+
+
+@functools.lru_cache(maxsize=256)
+def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool) -> Any:
+    def update_cell(old: jax.Array, positions: list[Any], value: jax.Array) -> jax.Array:
+        remaining = iter(positions)
+        index = tuple(
+            next(remaining) if k == "i" else slice(None) if k == ":" else k for k in pattern
+        )
+        return getattr(old.at[index], method)(value)
+
+    return jax.jit(update_cell, donate_argnums=(0,) if donate else (), out_shardings=sharding)

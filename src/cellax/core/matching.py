@@ -1,0 +1,86 @@
+"""Checks that two members of a stack are alike, and pairs up their cells."""
+
+import types
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from cellax.core import paths, refs
+from cellax.core.cell import Cell, Narrowed, type_text
+from cellax.core.opaque import Composite
+
+_COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
+
+
+class Match:
+    """Member `number` laid over member 0. `partners` maps each cell of that to one of this."""
+
+    def __init__(self, first: Any, other: Any, number: int) -> None:
+        self.number = number
+        self.partners: dict[Cell, Cell] = {}
+        self._compared: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._compare(first, other, "")
+
+    def _compare(self, a: Any, b: Any, path: str) -> None:
+        if a is b:
+            for inner, held in paths.reachable(a):
+                if isinstance(held, Cell):
+                    self._pair(held, held, paths.join(path, inner))
+            return
+        if (id(a), id(b)) in self._compared:
+            return
+        self._compared[id(a), id(b)] = (a, b)
+        if type(a) is not type(b):
+            self._refuse(path, type(a).__name__, type(b).__name__)
+        elif isinstance(a, Narrowed):
+            self._pair(a._kept, b._kept, path)
+        elif isinstance(a, Cell):
+            self._pair(a, b, path)
+        elif refs.is_array(a):
+            if not _equal_arrays(a, b):
+                self._refuse(path, "one plain array", "another")
+        elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
+            if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
+                self._refuse(path, a, b)
+            self._compare_parts(a, b, path)
+        elif isinstance(a, _COMPARED_BY_PARTS) or (
+            not isinstance(a, type | types.ModuleType | set | frozenset) and paths.holdings(a)
+        ):
+            self._compare_parts(a, b, path)
+        elif a != b and (a == a or b == b):  # NaN matches NaN.
+            self._refuse(path, a, b)
+
+    def _compare_parts(self, a: Any, b: Any, path: str) -> None:
+        ours, theirs = paths.holdings(a), paths.holdings(b)
+        if isinstance(a, dict | Composite):
+            ours, theirs = (sorted(parts, key=lambda part: part[0]) for parts in (ours, theirs))
+        names, other_names = ([name for name, _ in parts] for parts in (ours, theirs))
+        if names != other_names:
+            self._refuse(path, f"the parts {names}", str(other_names))
+        for (name, x), (_, y) in zip(ours, theirs, strict=True):
+            self._compare(x, y, paths.join(path, name))
+
+    def _pair(self, a: Cell, b: Cell, path: str) -> None:
+        if type_text(a) != type_text(b):
+            self._refuse(path, type_text(a), type_text(b), "Stack only members that are alike.")
+        if self.partners.setdefault(a, b) is not b:
+            self._refuse(path, "a tied cell", "a separate one", "Tie the same cells in each.")
+
+    def _refuse(self, path: str, first: Any, other: Any, remedy: str | None = None) -> NoReturn:
+        remedy = remedy or (
+            "Members share one program, so what differs between them must be in a cell: use "
+            "cx.State or cx.wrap, and optax.inject_hyperparams for an optimiser's settings."
+        )
+        raise ValueError(
+            f"The members of a Stack differ at '{path}': member 0 has {first}, and member "
+            f"{self.number} has {other}. {remedy}"
+        )
+
+
+def _equal_arrays(a: Any, b: Any) -> bool:
+    if type_text(a) != type_text(b) or refs.is_traced(a):
+        return False
+    if refs.is_key(a.dtype):
+        a, b = jax.random.key_data(a), jax.random.key_data(b)
+    return np.asarray(a).tobytes() == np.asarray(b).tobytes()

@@ -1,0 +1,98 @@
+"""`Module`: a base class for objects that hold cells, frozen once built."""
+
+import abc
+import inspect
+from typing import TYPE_CHECKING, Any, Self
+
+from cellax.core import paths
+from cellax.core.cell import Cell, Param, type_text
+from cellax.core.copying import refuse_originals
+from cellax.core.frozen import WHY_FROZEN, freeze
+from cellax.core.opaque import Composite, attributes
+from cellax.core.tree import cells
+
+
+class _Freezing(abc.ABCMeta):
+    """Freezes after the outermost `__init__`, be it inherited or written by `dataclass`."""
+
+    if not TYPE_CHECKING:  # Type checkers should see each class's own `__init__`.
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            module = super().__call__(*args, **kwargs)
+            module.__setstate__(attributes(module))
+            for name, value in module._cx_parts().items():
+                _name_cells(value, paths.join(cls.__name__, name))
+            return module
+
+        @property
+        def __signature__(cls) -> inspect.Signature:
+            signature = inspect.signature(cls.__init__)
+            return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+class Module(Composite, metaclass=_Freezing):
+    """An optional base class for objects that hold cells. It is frozen once `__init__` returns.
+
+    >>> class Scale(cx.Module):
+    ...     def __init__(self, features):
+    ...         self.gain = cx.Param(jnp.ones(features))
+    ...     def __call__(self, x):
+    ...         return x * self.gain[...]
+    >>> Scale(3)
+    Scale(3 parameters)
+      gain: Param float32[3]
+    """
+
+    __slots__ = ("_cx_frozen",)
+    _cx_frozen: bool
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # `dataclass` leaves alone what a class defines itself.
+        if cls.__repr__ is Module.__repr__:
+            cls.__repr__ = Module.__repr__  # type: ignore[method-assign]
+
+    def __init__(self) -> None:
+        pass  # Without this, `object` would accept any arguments, for we define `__new__`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        owner = type(self).__name__
+        super().__setstate__({name: freeze(v, f"{owner}.{name}") for name, v in state.items()})
+        object.__setattr__(self, "_cx_frozen", True)
+
+    if not TYPE_CHECKING:  # Type checkers should still flag a misspelt attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            self._cx_refuse_if_frozen(name)
+            _name_cells(value, f"{type(self).__name__}.{name}")
+            object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._cx_refuse_if_frozen(name)
+        object.__delattr__(self, name)
+
+    def _cx_refuse_if_frozen(self, name: str) -> None:
+        if hasattr(self, "_cx_frozen"):
+            is_cell = isinstance(attributes(self).get(name), Cell)
+            remedy = f"To write to the cell: self.{name}[...] = value." if is_cell else WHY_FROZEN
+            raise AttributeError(f"Cannot change {type(self).__name__}.{name}. {remedy}")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = super().__deepcopy__(memo)
+        refuse_originals(twin, memo)
+        return twin
+
+    def __repr__(self) -> str:
+        own = cells(self)
+        count = sum(cell.size for cell in own.values() if isinstance(cell, Param))
+        lines = [f"  {path}: {type(c).__name__} {type_text(c)}" for path, c in own.items()]
+        return "\n".join([f"{type(self).__name__}({count:,} parameters)", *lines])
+
+
+def _name_cells(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> None:
+    """Names each cell after the first attribute that holds it, for errors to use."""
+    if isinstance(value, Cell):
+        value._name = value._name or name
+    elif not isinstance(value, Composite) and id(value) not in enclosing:
+        for key, child in paths.branches(value) or ():
+            _name_cells(child, paths.join(name, key), (*enclosing, id(value)))

@@ -1,0 +1,121 @@
+"""How cells and modules look to JAX: as one object, compared by identity."""
+
+import copy
+import functools
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from cellax.core.scope import current
+
+# A leaf that `jax.grad`, `jax.vmap` and arithmetic refuse, and that `jax.jit` passes for free.
+_PLACEHOLDER = np.zeros((), jax.dtypes.float0)
+
+
+class _Handle:
+    """Carries an object through a tree structure, never calling its `__eq__`."""
+
+    __slots__ = ("__weakref__", "identity", "target")
+
+    def __init__(self, target: "Opaque") -> None:
+        self.target: Opaque | None = target
+        self.identity = id(target)
+        if current.scope is not None:
+            current.scope.handles[id(self)] = self
+
+    def __hash__(self) -> int:
+        return self.identity
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Handle) and self.target is other.target
+
+    def __repr__(self) -> str:
+        return f"{type(self.target).__name__} at {self.identity:#x}"
+
+
+def _flatten(node: "Opaque") -> tuple[tuple[np.ndarray], _Handle]:
+    return (_PLACEHOLDER,), _Handle(node)
+
+
+def _unflatten(handle: _Handle, leaves: Any) -> "Opaque":
+    (leaf,) = leaves
+    if handle.target is None:
+        raise RuntimeError("A cell outlived the transform that made it. Create it beforehand.")
+    if isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != _PLACEHOLDER.dtype:
+        raise TypeError(
+            f"JAX's tree functions do not see inside a {type(handle.target).__name__}. "
+            "Map over cx.read(cx.cells(tree)), and put the result back with cx.write."
+        )
+    return handle.target
+
+
+class Opaque:
+    """Something whose inside JAX's tree functions do not see."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        jax.tree_util.register_pytree_node(cls, _flatten, _unflatten)
+
+
+class Composite(Opaque):
+    """An opaque object whose attributes our own tree functions do see."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cx_traces")
+    _cx_traces: dict[Any, Any]  # `jit` keeps its traces here, so that they go when this does.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_cx_traces", {})
+        return self
+
+    def _cx_parts(self) -> dict[str, Any]:
+        """What `cells` lists, by name. Paths pass through a part whose name is empty."""
+        return attributes(self)
+
+    def _cx_view(self) -> Any:
+        """The tree that this object stands for."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = Composite.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin  # type: ignore[return-value]
+
+
+is_opaque = Opaque.__instancecheck__  # A C function: `jit` runs it on every node of every call.
+
+
+def view_of(tree: Any) -> Any:
+    return tree._cx_view() if isinstance(tree, Composite) else tree
+
+
+def attributes(instance: Any) -> dict[str, Any]:
+    """An object's own attributes in the order of assignment, then its slots."""
+    found = dict(getattr(instance, "__dict__", ()))
+    for name, slot in _slots(type(instance)):
+        try:
+            found[name] = slot.__get__(instance)
+        except AttributeError:
+            continue
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: Any) -> list[tuple[str, Any]]:
+    return [
+        (name, slot)
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is type(Composite._cx_traces) and not name.startswith("_cx_")  # type: ignore[misc]
+    ]

@@ -1,0 +1,47 @@
+"""Splitting a tree into the arrays that a transform traces and the rest, which it leaves alone."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from cellax.core import refs
+from cellax.core.opaque import is_opaque
+
+_HOLE = object()
+
+
+class Skeleton(NamedTuple):
+    """A tree with holes where its arrays were."""
+
+    structure: Any
+    leaves: list[Any]
+
+    def fill(self, arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten([next(remaining) if x is _HOLE else x for x in self.leaves])
+
+    def statics(self) -> list[Any]:
+        return [leaf for leaf in self.leaves if leaf is not _HOLE]
+
+    def array_paths(self) -> list[str]:
+        """Where each array goes, such as `[0]['x']`."""
+        pairs, _ = jax.tree.flatten_with_path(self.structure.unflatten(self.leaves), is_opaque)
+        return [jax.tree_util.keystr(keys) for keys, leaf in pairs if leaf is _HOLE]
+
+
+def is_numeric(leaf: Any) -> bool:
+    return refs.is_array(leaf) or isinstance(leaf, bool | int | float | complex)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """As `jax.tree.flatten`, with cells and modules as leaves."""
+    return jax.tree.flatten(tree, is_opaque)
+
+
+def split(
+    tree: Any, is_traced: Callable[[Any], bool] = refs.is_array
+) -> tuple[list[Any], Skeleton]:
+    leaves, structure = flatten(tree)
+    arrays = [leaf for leaf in leaves if is_traced(leaf)]
+    return arrays, Skeleton(structure, [_HOLE if is_traced(leaf) else leaf for leaf in leaves])

@@ -1,0 +1,159 @@
+"""`Stack`: like members, held as one set of cells with a leading axis."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+
+from cellax.core import boundary, paths, refs
+from cellax.core.cell import Cell, serials
+from cellax.core.copying import substitute
+from cellax.core.matching import Match
+from cellax.core.module import Module
+from cellax.core.opaque import Composite
+
+_RETIRED = (
+    "was merged into a Stack, and a closure or outside variable still holds it. "
+    "Reach it through the member that scan or a map hands you"
+)
+
+
+class Stack(Module):
+    """`[factory() for _ in range(count)]`, held as one set of cells with a leading axis.
+
+    Cells that the factory creates are per member; cells that existed before are shared.
+
+    >>> rng = cx.Rng(0)
+    >>> stack = cx.Stack(lambda: cx.nn.Linear(2, 3, rng=rng), 5)
+    >>> cx.cells(stack)
+    {'weight': Param(float32[5,3,2]), 'bias': Param(float32[5,3])}
+    """
+
+    _tree: Any  # A member, but with stacked cells.
+    _stacked: tuple[Any, ...]  # Those cells; in a snapshot, the arrays that stand for them.
+    _count: int
+
+    def __init__(self, factory: Callable[[], Any], count: int) -> None:
+        if isinstance(count, bool) or operator.index(count) < 0:
+            raise ValueError(f"A Stack's count must be 0 or more, not {count!r}.")
+        if not callable(factory):
+            raise TypeError(
+                f"A Stack takes a function that makes one member, not a {type(factory).__name__}. "
+                "For members that exist already, use Stack.of(members)."
+            )
+        first_serial = next(serials)
+        members = [factory() for _ in range(count)] or [_sample_member(factory)]
+        columns = _columns(members)
+        for first, column in list(columns.items()):
+            if count > 1 and column[1] is first or count <= 1 and first._serial < first_serial:
+                del columns[first]
+            elif old := [cell for cell in column if cell._serial < first_serial]:
+                raise ValueError(
+                    f"{old[0]._describe()} existed before the Stack, so it would be shared, but "
+                    "only one member has it. For members that exist already, use Stack.of(members)."
+                )
+        self._hold(members[0], columns, int(count), retire=True)
+
+    @classmethod
+    def of(cls, members: Iterable[Any]) -> Self:
+        """A stack with the values of `members`, which stay as they are.
+
+        A cell that all of two or more members have is shared; the others are copied.
+        """
+        members = list(members)
+        if not members:
+            raise ValueError("Stack.of needs a member to tell shapes from. Use Stack(factory, 0).")
+        columns = {
+            first: column
+            for first, column in _columns(members).items()
+            if len(column) == 1 or column[1] is not first
+        }
+        stack = Composite.__new__(cls)
+        stack._hold(members[0], columns, len(members), retire=False)  # type: ignore[attr-defined]
+        stack.__setstate__(stack.__getstate__())
+        return stack  # type: ignore[return-value]
+
+    def _hold(self, first: Any, columns: dict[Cell, list[Cell]], count: int, retire: bool) -> None:
+        substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))  # Fail before we retire.
+        stacked = {}
+        for cell, column in columns.items():
+            value = jnp.stack([member_cell.get() for member_cell in column])
+            stacked[id(cell)] = cell._holding(value if count else value[:0])
+            for member_cell in column if retire else ():
+                member_cell._retire(_RETIRED)
+        self._tree = substitute(first, stacked)
+        self._stacked, self._count = tuple(stacked.values()), count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def unstack(self) -> list[Any]:
+        """The members as a list of separate copies. Shared cells stay shared."""
+        return [
+            substitute(self._tree, {id(part): _row(part, i) for part in self._per_member()})
+            for i in range(self._count)
+        ]
+
+    def _per_member(self) -> list[Any]:
+        """The cells or arrays whose leading axis runs over the members."""
+        return [leaf for _, leaf in paths.leaves(self._stacked)]
+
+    def _cx_parts(self) -> dict[str, Any]:
+        return {"": self._tree}
+
+    def __getattr__(self, name: str) -> Any:
+        """Follows a path: `stack.w` is the stacked cell, and `stack.attention` is a Stack."""
+        state = vars(self)
+        parts: Mapping[str, Any] = dict(paths.branches(state.get("_tree")) or ())
+        if name not in parts:
+            raise AttributeError(
+                f"{type(self).__name__} has no attribute '{name}'. To call a method of each "
+                "member, pass the stack to cx.scan as xs."
+            )
+        part = parts[name]
+        if not isinstance(part, Module):
+            return part
+        view = Composite.__new__(Stack)
+        view.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
+        return view
+
+    def __iter__(self) -> Any:
+        raise TypeError(
+            "A Stack has no separate members to loop over. Pass it to cx.scan as xs, or take "
+            "copies with stack.unstack()."
+        )
+
+
+def _columns(members: list[Any]) -> dict[Cell, list[Cell]]:
+    """For each cell of the first member, the cell in its place in every member."""
+    first = members[0]
+    columns = {cell: [cell] for _, cell in paths.reachable(first) if isinstance(cell, Cell)}
+    for number, member in enumerate(members[1:], start=1):
+        for cell, partner in Match(first, member, number).partners.items():
+            columns[cell].append(partner)
+    taken: set[Cell] = set()
+    for column in columns.values():
+        distinct = set(column)
+        if len(distinct) not in (1, len(column)) or not taken.isdisjoint(distinct):
+            repeated = next(cell for cell in column if cell in taken or column.count(cell) > 1)
+            raise ValueError(
+                f"{repeated._describe()} stands in several places of a Stack, but not in the same "
+                "place of every member. Share a cell among all members, or among none."
+            )
+        taken |= distinct
+    return columns
+
+
+def _sample_member(factory: Callable[[], Any]) -> Any:
+    """A member to take shapes from, made without a trace of it in any other cell."""
+    program = boundary.trace(lambda *_: (factory(), None)[1], [])
+    changed = [program.refs[i] for i in program.written]
+    before = [refs.load(ref) for ref in changed]
+    member = factory()
+    refs.store_all(changed, before)
+    return member
+
+
+def _row(part: Any, index: int) -> Any:
+    return part._holding(part[index]) if isinstance(part, Cell) else part[index]

@@ -1,0 +1,127 @@
+"""Trees of cells: listing them, reading and writing them whole, and making them from arrays."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from cellax.core import paths, refs
+from cellax.core.cell import Cell, Param, State
+from cellax.core.copying import rebuild, substitute
+from cellax.core.opaque import view_of
+
+CellT = TypeVar("CellT", bound=Cell)
+
+
+def cells(tree: Any, kind: type[CellT] = Cell) -> dict[str, CellT]:  # type: ignore[assignment]
+    """The cells of `tree` that are a `kind`, by dotted path. A tied cell comes once.
+
+    >>> w = cx.Param(1.0)
+    >>> cx.cells({"layers": [w, w], "steps": cx.State(0)})
+    {'layers.0': Param(float32[]), 'steps': State(int32[])}
+    """
+    return {names[0]: cell for cell, names in cell_paths(tree).items() if isinstance(cell, kind)}
+
+
+def cell_paths(tree: Any) -> dict[Cell, list[str]]:
+    """Each cell of `tree` with all its paths."""
+    found: dict[Cell, list[str]] = {}
+    by_path: dict[str, Cell] = {}
+    for path, leaf in paths.leaves(tree):
+        if isinstance(leaf, Cell):
+            if by_path.setdefault(path, leaf) is not leaf:
+                raise ValueError(
+                    f"{by_path[path]._describe()} and {leaf._describe()} both have the path "
+                    f"'{path}'. Rename one of the keys or attributes that lead to them."
+                )
+            found.setdefault(leaf, []).append(path)
+    return found
+
+
+def read(tree: Any) -> Any:
+    """A snapshot of `tree`: the same structure, with arrays in place of cells.
+
+    >>> cx.read({"steps": cx.State(3), "name": "run"})
+    {'steps': Array(3, dtype=int32), 'name': 'run'}
+    """
+    tree = view_of(tree)
+    return substitute(tree, {id(cell): cell.get() for cell in cell_paths(tree)})
+
+
+def write(tree: Any, values: Any) -> None:
+    """The reverse of `read`. `values` has the structure of `tree`, or is a dict by path.
+
+    It checks every value before it writes any.
+
+    >>> tree = {"layer": {"w": cx.Param(1.0)}}
+    >>> cx.write(tree, {"layer.w": 2.0})
+    >>> print(tree["layer"]["w"][...])
+    2.0
+    """
+    given: dict[str, Any] = {}
+    if view_of(tree) is not tree and _paths_of(values) != _paths_of(tree):
+        tree = view_of(tree)
+    targets = cell_paths(tree)
+    _gather(values, "", {name for names in targets.values() for name in names}, given)
+    missing = [names[0] for names in targets.values() if given.keys().isdisjoint(names)]
+    unexpected = sorted({path for path, v in given.items() if v is not None} - _paths_of(tree))
+    if missing or unexpected:
+        raise ValueError(
+            f"The values do not match the tree. Cells with no value: {missing}. Values with no "
+            f"cell: {unexpected}. To write a part, pass a part of cx.cells(tree) as the tree."
+        )
+    pairs = [(cell, _agreed_value(cell, names, given)) for cell, names in targets.items()]
+    refs.store_all([cell._live_ref() for cell, _ in pairs], [value for _, value in pairs])
+
+
+def _paths_of(tree: Any) -> set[str]:
+    return {path for path, _ in paths.leaves(tree)}
+
+
+def _gather(node: Any, path: str, wanted: set[str], found: dict[str, Any]) -> None:
+    """Collects values by path. A list at a cell's path is that cell's value."""
+    children = None if path in wanted and isinstance(node, list | tuple) else paths.branches(node)
+    if children is None:
+        found[path] = node
+    for name, child in children or ():
+        _gather(child, paths.join(path, name), wanted, found)
+
+
+def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, Any]) -> jax.Array:
+    """The one value for a cell, which may have been given under several of its paths."""
+    first, *others = (name for name in names if name in given)
+    value = cell._conform(given[first])
+    for name in others:
+        if given[name] is not given[first] and _differ(value, cell._conform(given[name])):
+            raise ValueError(
+                f"'{first}' and '{name}' are one tied cell, {cell._describe()}, but got different "
+                "values. Give it one value, or use two cells."
+            )
+    return value
+
+
+def _differ(a: jax.Array, b: jax.Array) -> bool:
+    if refs.is_traced(a) or refs.is_traced(b):
+        return True  # There is no telling, and to pick one could lose the other.
+    if refs.is_key(a.dtype):
+        return bool((a != b).any())
+    return np.asarray(a).tobytes() != np.asarray(b).tobytes()
+
+
+def wrap(pytree: Any, *, trainable: Callable[[str], bool] | None = None) -> Any:
+    """`pytree` with a `Param` for each trainable float or complex array, else a `State`.
+
+    >>> cx.wrap({"w": jnp.ones(2), "mean": jnp.zeros(2)}, trainable=lambda path: path == "w")
+    {'w': Param(float32[2]), 'mean': State(float32[2])}
+    """
+
+    def to_cell(path: str, leaf: Any) -> Any:
+        if not refs.is_array(leaf):
+            return leaf
+        trains = refs.is_inexact(leaf.dtype) and (trainable is None or trainable(path))
+        cell = Param(leaf) if trains else State(leaf)
+        cell._name = path or None
+        return cell
+
+    return rebuild(pytree, to_cell)

@@ -1,0 +1,37 @@
+"""Dropout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core.cell import Rng
+from cellax.core.module import Module
+from cellax.nn._checks import check_mode, check_rng
+
+
+class Dropout(Module):
+    """In training, zeroes each entry with probability `rate` and scales up the others.
+
+    It keeps `rng`, and draws one key from it for each call.
+
+    >>> print(cx.nn.Dropout(0.5, rng=cx.Rng(0))(jnp.ones(3), train=False))
+    [1. 1. 1.]
+    """
+
+    def __init__(self, rate: float, *, rng: Rng) -> None:
+        if not 0 <= rate <= 1:
+            raise ValueError(f"rate must be between 0 and 1, not {rate!r}.")
+        check_rng(rng)
+        self._rate = float(rate)
+        self.rng = rng
+
+    def __call__(self, x: Any, *, train: bool) -> jax.Array:
+        check_mode(self, train)
+        x = jnp.asarray(x)
+        if not train or self._rate == 0:
+            return x
+        if self._rate == 1:
+            return jnp.zeros_like(x)
+        kept = jax.random.bernoulli(self.rng(), 1 - self._rate, x.shape)
+        return jnp.where(kept, x / (1 - self._rate), 0)

@@ -1,0 +1,1 @@
+"""Pieces of a training step, built from cells and transforms."""

@@ -1,0 +1,192 @@
+"""`Normalize`: a running offset and scale for observations, returns or advantages."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core.cell import State
+from cellax.core.module import Module
+from cellax.train.percentile import percentiles
+from cellax.transforms.jit import jit
+
+_AVERAGES = {"meanstd": ("mean", "var"), "perc": ("low", "high"), "none": ()}
+
+
+class Normalize(Module):
+    """Moving statistics of a stream of batches, as an offset and a scale with no gradient.
+
+    Args:
+        impl: "meanstd" (mean and standard deviation), "perc" (the low percentile and the distance
+            to the high one) or "none" (0 and 1).
+        shape: The trailing axes, over which the statistics are per feature.
+        rate: The weight of each new batch. None weighs all entries equally ("meanstd" only).
+        limit: The least scale.
+        perclo: The low percentile.
+        perchi: The high percentile.
+        debias: Whether to correct for the averages having started at 0.
+
+    >>> norm = cx.Normalize("meanstd")
+    >>> offset, scale = norm(jnp.array([1.0, 5.0, jnp.nan]), update=True)
+    >>> print(offset, scale, norm.normalize(7.0))
+    3.0 2.0 2.0
+    """
+
+    # The two averages, by `impl`. Each is debiased already if that was asked for.
+    mean: State
+    var: State
+    low: State
+    high: State
+
+    def __init__(
+        self,
+        impl: str,
+        *,
+        shape: int | Sequence[int] = (),
+        rate: float | None = 0.01,
+        limit: float = 1e-8,
+        perclo: float = 5.0,
+        perchi: float = 95.0,
+        debias: bool = True,
+    ) -> None:
+        if impl not in _AVERAGES:
+            raise ValueError(f"impl must be one of {list(_AVERAGES)}, not {impl!r}.")
+        if rate is None and impl == "perc":
+            raise ValueError(
+                "Percentiles of batches do not add up to those of all entries, so 'perc' needs a rate."
+            )
+        if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate <= 1):
+            raise ValueError(f"rate must be None, or above 0 and at most 1, not {rate!r}.")
+        if not 0 <= perclo <= perchi <= 100:
+            raise ValueError(
+                f"0 <= perclo <= perchi <= 100 must hold, but they are {perclo} and {perchi}."
+            )
+        if not 0 <= limit < math.inf:
+            raise ValueError(f"limit must be finite and not negative, not {limit!r}.")
+        self._impl, self._limit, self._debias = impl, float(limit), debias
+        self._rate = None if rate is None else float(rate)
+        self._percents = (float(perclo), float(perchi))
+        self._shape = (int(shape),) if isinstance(shape, numbers.Integral) else tuple(shape)  # type: ignore[arg-type]
+        self._dtype = jnp.result_type(float)
+        if impl != "none":
+            for name in _AVERAGES[impl]:
+                setattr(self, name, State(jnp.zeros(self._shape, self._dtype)))
+            # The average of the constant 1 or, with no rate, the number of entries seen.
+            self.weight = State(jnp.zeros(self._shape, self._dtype))
+            # What rounding has cut from those three, so that small steps still add up.
+            self.rounding = State(jnp.zeros((3, *self._shape), self._dtype))
+
+    def __call__(self, x: Any, update: bool | jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Updates with `x` if asked, and returns `stats()`."""
+        if isinstance(update, jax.Array):
+            self.update(x, mask=update)
+        elif update:
+            self.update(x)
+        return self.stats()
+
+    def stats(self) -> tuple[jax.Array, jax.Array]:
+        """`(offset, scale)`, each of the shape `shape`."""
+        if self._impl == "none":
+            return jnp.zeros(self._shape, self._dtype), jnp.ones(self._shape, self._dtype)
+        offset, other = (getattr(self, name)[...] for name in _AVERAGES[self._impl])
+        scale = jnp.sqrt(jnp.maximum(other, 0)) if self._impl == "meanstd" else other - offset
+        return offset, jnp.maximum(jnp.where(self.weight[...] > 0, scale, 1), self._limit)
+
+    def normalize(self, x: Any) -> jax.Array:
+        """`(x - offset) / scale`."""
+        x, offset, scale = self._aligned(x)
+        return (x - offset) / scale
+
+    def denormalize(self, y: Any) -> jax.Array:
+        """`y * scale + offset`."""
+        y, offset, scale = self._aligned(y)
+        return y * scale + offset
+
+    def update(self, x: Any, mask: Any = None) -> None:
+        """Takes in a batch, but for entries that are not finite or whose `mask` is False.
+
+        `mask` has one entry for each row of features, or else broadcasts to the shape of `x`.
+        """
+        x = self._checked(x)
+        if jnp.iscomplexobj(x):
+            raise TypeError("Normalize takes real values. Split complex ones into two features.")
+        mask = jnp.asarray(True if mask is None else mask, bool)
+        if mask.shape == x.shape[: x.ndim - len(self._shape)]:
+            mask = mask.reshape(mask.shape + (1,) * len(self._shape))
+        try:
+            mask = jnp.broadcast_to(mask, x.shape)
+        except ValueError:
+            raise ValueError(
+                f"A mask of shape {mask.shape} does not fit x of shape {x.shape}."
+            ) from None
+        if self._impl != "none":
+            self._take_in(x, mask)
+
+    @jit
+    def _take_in(self, x: jax.Array, mask: jax.Array) -> None:
+        x = jax.lax.stop_gradient(x).astype(self._dtype)
+        valid = mask & jnp.isfinite(x)
+        count = jnp.sum(valid, _batch_axes(x, self._shape), dtype=jnp.int32)
+        cells = [*(getattr(self, name) for name in _AVERAGES[self._impl]), self.weight]
+        old, rounding = jnp.stack([cell[...] for cell in cells]), self.rounding[...]
+        first, second, weight = old
+
+        if self._rate is None:
+            gain = count.astype(self._dtype)
+            share = gain / jnp.maximum(weight + gain, 1)
+        else:
+            gain = self._rate * (1 - weight - rounding[2])
+            share = (
+                self._rate / (weight + gain) if self._debias else jnp.full_like(gain, self._rate)
+            )
+
+        if self._impl == "meanstd":
+            mean, var = _moments(x, valid, count)
+            distance = mean - first - rounding[0]
+            # The variance of a mixture, which needs no difference of large squares.
+            steps = [share * distance, share * (var - second + (1 - share) * distance * distance)]
+        else:
+            low, high = percentiles(x, valid, count, self._percents)
+            steps = [share * (low - first - rounding[0]), share * (high - second - rounding[1])]
+
+        step = jnp.stack([*steps, gain]) + rounding
+        new = old + step
+        lands = ((count > 0) & jnp.isfinite(new).all(axis=0))[None]
+        for cell, value in zip(cells, jnp.where(lands, new, old), strict=True):
+            cell[...] = value
+        self.rounding[...] = jnp.where(lands, step - (new - old), rounding)
+
+    def _checked(self, x: Any) -> jax.Array:
+        x = jnp.asarray(x)
+        if x.shape[max(x.ndim - len(self._shape), 0) :] != self._shape:
+            raise ValueError(
+                f"This Normalize has shape={self._shape}, so x must end in those axes, but its shape is {x.shape}."
+            )
+        return x
+
+    def _aligned(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        x = self._checked(x)
+        offset, scale = (
+            jnp.expand_dims(stat, _batch_axes(x, self._shape)) for stat in self.stats()
+        )
+        return x, offset, scale
+
+
+def _batch_axes(x: jax.Array, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(range(x.ndim - len(shape)))
+
+
+def _moments(x: jax.Array, valid: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and variance of the valid entries. The second pass mends the first's rounding."""
+    axes = _batch_axes(x, count.shape)
+
+    def average(values: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.where(valid, values, 0), axes) / jnp.maximum(count, 1).astype(x.dtype)
+
+    rough = average(x)
+    centred = x - jnp.expand_dims(rough, axes)
+    error = average(centred)
+    return rough + error, jnp.maximum(average(centred * centred) - error * error, 0)

@@ -1,0 +1,106 @@
+"""`SlowModel`: a copy of a model that trails it, as a target network or an average of weights."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import paths, refs
+from cellax.core.cell import Cell, Narrowed, Rng, State
+from cellax.core.copying import substitute
+from cellax.core.module import Module
+from cellax.core.tree import cell_paths
+from cellax.transforms.jit import jit
+
+
+class SlowModel(Module):
+    """A copy of `source` that is called and read like it, gets no gradient, and trails it.
+
+    Calls 0, `every`, 2·`every`… of `update()` do `slow += rate * (source - slow)`. Floats are kept
+    in at least float32 and used in the source's dtype; other dtypes are copied; an `Rng` is shared.
+
+    >>> model = {"w": cx.Param(0.0)}
+    >>> slow = cx.SlowModel(model, rate=0.25)
+    >>> model["w"][...] = 4.0
+    >>> slow.update()
+    >>> print(slow["w"][...])
+    1.0
+    """
+
+    def __init__(self, source: Any, *, rate: float = 1.0, every: int = 1) -> None:
+        if not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
+            raise ValueError(f"rate must be a number above 0 and at most 1, not {rate!r}.")
+        if not (isinstance(every, numbers.Integral) and every >= 1):
+            raise ValueError(f"every must be an integer from 1 up, not {every!r}.")
+        found = {c: names for c, names in cell_paths(source).items() if not isinstance(c, Rng)}
+        if not found:
+            raise ValueError(
+                f"This {type(source).__name__} holds no cells to copy. Turn arrays into cells with cx.wrap."
+            )
+        kept = {cell: _kept_copy(cell) for cell in found}
+        used = {id(c): k if k.dtype == c.dtype else Narrowed(k, c.dtype) for c, k in kept.items()}
+        self._cx_rate, self._cx_every = float(rate), int(every)
+        self._cx_copy = substitute(source, used)
+        self._cx_pairs = tuple(kept.items())
+        self._cx_own = {name: kept[cell] for cell, names in found.items() for name in names}
+        if every > 1:
+            self._cx_own["_phase"] = State(jnp.int32(0))
+
+    @jit
+    def update(self) -> None:
+        """Moves the copy towards the source, if this call's turn has come."""
+        if self._cx_every == 1:
+            self._cx_move()
+        else:
+            phase = self._cx_own["_phase"]
+            count = phase.get()
+            jax.lax.cond(count == 0, lambda: self._cx_move(), lambda: None)
+            phase.set((count + 1) % self._cx_every)
+
+    def _cx_move(self) -> None:
+        for source, kept in self._cx_pairs:
+            if self._cx_rate == 1 or not refs.is_inexact(kept.dtype):
+                kept.set(source.get())
+            else:
+                slow, fast = kept.get(), source.get().astype(kept.dtype)
+                # An infinite entry, as in a mask, has no finite distance to anything.
+                distance = fast - jnp.where(jnp.isinf(slow), 0, slow)
+                kept.set(slow + self._cx_rate * distance)
+
+    def _cx_parts(self) -> dict[str, Any]:
+        return self._cx_own
+
+    def _cx_view(self) -> Any:
+        return self._cx_copy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._cx_copy(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_cx_", "__")):
+            raise AttributeError(name)
+        return getattr(self._cx_copy, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._cx_copy[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._cx_copy)
+
+    def __len__(self) -> int:
+        return len(self._cx_copy)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _kept_copy(cell: Cell) -> State:
+    value = cell.get()
+    # In 16 bits, a small step rounds to nothing and the copy never moves.
+    if refs.is_inexact(value.dtype) and value.dtype.itemsize < 4:
+        value = value.astype(jnp.float32)
+    kept = State(value)
+    kept._name = paths.join("SlowModel", cell._label())
+    return kept

@@ -1,0 +1,40 @@
+"""`checkpoint`: recompute in the backward pass, without repeating a write."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from cellax.core import boundary, jaxprs
+from cellax.core.crossing import cross
+from cellax.transforms.transformed import Transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def checkpoint(fn: Callable[P, R], *, policy: Callable[..., Any] | None = None) -> Callable[P, R]:
+    """As `jax.checkpoint`. The backward pass sees the cells and keys that the forward pass saw.
+
+    >>> r = cx.Cell(2.0)
+    >>> def f(x):
+    ...     r.addupdate(1)
+    ...     return x * x * r[...]
+    >>> print(cx.grad(cx.checkpoint(f))(1.0), r[...])
+    6.0 3.0
+    """
+    return _Checkpoint(fn, policy)
+
+
+class _Checkpoint(Transformed):
+    def __init__(self, fn: Callable[..., Any], policy: Callable[..., Any] | None) -> None:
+        super().__init__(fn)
+        self._policy = policy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        program, arrays = boundary.trace_call(self._fn, args, kwargs)
+        pure = jax.checkpoint(program.__call__, policy=self._policy)
+        compiled = jaxprs.has_control_flow(program.jaxpr)
+        return program.outputs.fill(
+            cross(program.refs, program.uses, pure, arrays, compiled=compiled)
+        )

@@ -1,0 +1,202 @@
+"""`jit`: compile a function, and update the cells that it writes in place."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+import numpy as np
+
+from cellax.core import boundary, refs
+from cellax.core.boundary import Arrays, Program
+from cellax.core.crossing import cross
+from cellax.core.executable import Executable
+from cellax.core.opaque import Composite, Opaque, is_opaque
+from cellax.core.private_jax import ConcreteArray, checks_values, is_eager, trace_settings
+from cellax.core.skeleton import is_numeric, split
+from cellax.transforms.signature import Parameters, Static, differences, numpy_type, static_key
+from cellax.transforms.transformed import Transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_flatten = jax.tree_util.tree_flatten
+
+
+@overload
+def jit(
+    fn: Callable[P, R],
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate: bool = True,
+    max_traces: int | None = None,
+) -> Callable[P, R]: ...
+
+
+@overload
+def jit(
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate: bool = True,
+    max_traces: int | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate: bool = True,
+    max_traces: int | None = None,
+) -> Any:
+    """Compiles `fn`, and updates the cells that it writes in place. Works on methods.
+
+    Args:
+        fn: The function. Leave it out to get a decorator.
+        static_argnums: Positions of arguments that are not traced. They compare by value and type.
+        static_argnames: Names of such arguments.
+        donate: Whether written cells lend their memory to the result. If False, a call that
+            fails leaves every cell as it was.
+        max_traces: A trace past this many raises, and says which argument changed.
+
+    >>> calls = cx.State(0)
+    >>> @cx.jit
+    ... def double(x):
+    ...     calls.addupdate(1)
+    ...     return 2 * x
+    >>> print(double(1.0), double(2.0), calls[...])
+    2.0 4.0 2
+    """
+    if max_traces is not None and not (isinstance(max_traces, int) and max_traces >= 1):
+        raise ValueError(f"max_traces must be None or an integer from 1 up, not {max_traces!r}.")
+    if fn is None:
+        return lambda fn: _Jit(fn, static_argnums, static_argnames, donate, max_traces)
+    return _Jit(fn, static_argnums, static_argnames, donate, max_traces)
+
+
+class _Trace:
+    """One trace of a function, ready to run eagerly or under another trace."""
+
+    def __init__(self, program: Program, donate: bool) -> None:
+        self.program, self.donate = program, donate
+        self.executable: Executable | None = None
+        self.watchers: list[weakref.ref[Any]] = []
+        self.pinned: list[Any] = []
+        outputs = program.outputs
+        self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
+
+    @functools.cached_property
+    def staged(self) -> Any:
+        """The program as one equation, which an enclosing trace lowers once for all its calls."""
+        call: Any = functools.partial(Program.__call__, self.program)
+        call.__name__ = self.program.name
+        return jax.jit(call)
+
+    def run_slowly(self, arrays: Arrays) -> list[Any]:
+        if not is_eager():
+            return cross(self.program.refs, self.program.uses, self.staged, arrays)
+        self.executable = Executable(self.program, arrays, donate=self.donate)
+        return self.executable(arrays)
+
+    def keep(self, table: dict[Any, Any], key: Any, by_identity: list[Any]) -> None:
+        """Stays in `table` for as long as all the objects live whose `id` is in the key."""
+        for value in by_identity:
+            try:
+                self.watchers.append(weakref.ref(value, lambda _: table.pop(key, None)))
+            except TypeError:
+                self.pinned.append(value)
+        table[key] = self
+
+
+class _Jit(Transformed):
+    def __init__(
+        self, fn: Callable[..., Any], numbers: Any, names: Any, donate: bool, max_traces: int | None
+    ) -> None:
+        super().__init__(fn)
+        self._parameters = Parameters(fn, numbers, names)
+        self._has_static = bool(self._parameters.numbers or self._parameters.names)
+        self._donate, self._max_traces = donate, max_traces
+        self._trace_count = 0
+        self._last_summary: dict[str, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy starts with no traces.
+        return {**super().__getstate__(), "_trace_count": 0, "_last_summary": {}}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # This is the hot path: no Python here may grow with the number of cells in a module.
+        if jax.config.jax_disable_jit:
+            return self._fn(*args, **kwargs)
+        if self._has_static:
+            args, kwargs = self._parameters.mark_static(args, kwargs)
+        leaves, structure = _flatten((args, kwargs), is_opaque)
+        settings = trace_settings()
+        signature = [id(self), structure, settings, checks_values()]
+        arrays, by_identity = [], [self]
+        owner = self
+        for leaf in leaves:
+            if type(leaf) is ConcreteArray:
+                arrays.append(leaf)
+                signature.append(leaf.aval)
+            elif isinstance(leaf, Opaque):
+                by_identity.append(leaf)
+                signature.append(id(leaf))
+                if owner is self and isinstance(leaf, Composite):
+                    owner = leaf
+            elif type(leaf) is np.ndarray:
+                arrays.append(leaf)
+                signature.append(numpy_type(leaf.shape, leaf.dtype, settings))
+            elif is_numeric(leaf):
+                arrays.append(leaf)
+                signature.append(jax.typeof(leaf))
+            else:
+                signature.append(self._key_of(leaf, args, kwargs, by_identity))
+        key = tuple(signature)
+
+        trace = owner._cx_traces.get(key)
+        if trace is None:
+            trace = _Trace(self._trace(args, kwargs), self._donate)
+            # A program that holds an enclosing trace's values is good for this call alone.
+            if not any(map(refs.is_traced, (*trace.program.refs, *trace.program.consts))):
+                trace.keep(owner._cx_traces, key, by_identity)
+        if trace.executable is not None and is_eager():
+            return trace.rebuild(trace.executable(arrays))
+        return trace.rebuild(trace.run_slowly(arrays))
+
+    def _key_of(
+        self, leaf: Any, args: tuple[Any, ...], kwargs: dict[str, Any], by_identity: list[Any]
+    ) -> Any:
+        if isinstance(leaf, jax.Ref) or self._parameters.is_self(leaf, args):
+            by_identity.append(leaf)
+            return id(leaf)
+        if isinstance(leaf, Static):
+            try:
+                return static_key(leaf.value, by_identity)
+            except TypeError:
+                problem = f"is static, but its {type(leaf.value).__name__} cannot be hashed. Pass a tuple, a frozen dataclass or a cx.Module"
+        else:
+            problem = f"is a {type(leaf).__name__}, which jit cannot trace. List it in static_argnames, or make it a cx.Module"
+        name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
+        raise TypeError(f"The argument {name} of {boundary.name_of(self._fn)} {problem}.")
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        name = boundary.name_of(self._fn)
+        summary = {} if self._max_traces is None else self._parameters.summary(args, kwargs)
+        if self._trace_count == self._max_traces:
+            raise RuntimeError(
+                f"{name} needs a new trace, past max_traces={self._max_traces}: "
+                f"{differences(self._last_summary, summary)}. Keep that the same, or raise the limit."
+            )
+        arrays, skeleton = split((args, kwargs), is_numeric)
+        statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
+
+        def call(traced: list[Any], _: Any) -> Any:
+            traced_args, traced_kwargs = skeleton._replace(leaves=statics).fill(traced)
+            return self._fn(*traced_args, **traced_kwargs)
+
+        program = boundary.trace(call, boundary.types_of(arrays), name=name)
+        self._trace_count, self._last_summary = self._trace_count + 1, summary
+        return program

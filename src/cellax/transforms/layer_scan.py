@@ -1,0 +1,40 @@
+"""`LayerScan`: a stack of layers that is called like a loop over them, and traced once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cellax.core.stack import Stack
+from cellax.transforms.scan import check_remat, scan
+
+
+class LayerScan(Stack):
+    """A `Stack` whose call is `for layer in layers: x = layer(x, *args, **kwargs)`.
+
+    `x` is any pytree that keeps its shapes. The options are those of `scan`.
+
+    >>> rng = cx.Rng(0)
+    >>> layers = cx.LayerScan(lambda: cx.nn.Linear(4, 4, rng=rng), 12, remat=1)
+    >>> layers(jnp.ones((2, 4))).shape
+    (2, 4)
+    """
+
+    _options: dict[str, Any] = {}  # noqa: RUF012  # The defaults, for `LayerScan.of`.
+
+    def __init__(
+        self,
+        factory: Callable[[], Any],
+        count: int,
+        *,
+        remat: int = 0,
+        policy: Callable[..., Any] | None = None,
+        unroll: int | bool = 1,
+    ) -> None:
+        check_remat(remat, policy)
+        self._options = {"remat": remat, "policy": policy, "unroll": unroll}
+        super().__init__(factory, count)
+
+    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def layer(x: Any, member: Any) -> tuple[Any, None]:
+            return member(x, *args, **kwargs), None
+
+        return scan(layer, x, self, **self._options)[0]

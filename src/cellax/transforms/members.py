@@ -1,0 +1,116 @@
+"""Handing a function one member of its arguments: a slice of each array, stand-ins for cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import mapped_aval
+
+from cellax.core import boundary, refs
+from cellax.core.boundary import Program
+from cellax.core.cell import Cell, describe_ref
+from cellax.core.copying import substitute
+from cellax.core.opaque import Opaque, is_opaque, view_of
+from cellax.core.refs import Ref, Use
+from cellax.core.skeleton import is_numeric
+from cellax.core.stack import Stack
+from cellax.core.tree import cells
+
+
+class Members:
+    """A tree with an axis for each leaf. A leaf whose axis is None is the same for all members."""
+
+    def __init__(self, tree: Any, axes: Sequence[int | None], what: str, size: int | None) -> None:
+        pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
+        self._leaves = [leaf for _, leaf in pairs]
+        self._mapped = [i for i, axis in enumerate(axes) if axis is not None]
+        self._sizes = {} if size is None else {size: "the size given"}
+        self.arrays: list[Any] = []
+        self.array_axes: list[int] = []
+        self._array_places: list[int | None] = []  # None for an array inside a snapshot.
+        self.cell_axes: dict[Cell, int] = {}
+        for i, ((keys, leaf), axis) in enumerate(zip(pairs, axes, strict=True)):
+            if axis is not None:
+                self._add(i, leaf, axis, what + jax.tree_util.keystr(keys))
+        if len(self._sizes) != 1:
+            found = ", but ".join(f"{name} has {size}" for size, name in self._sizes.items())
+            raise ValueError(
+                f"The mapped axes must be equally long: {found}."
+                if found
+                else f"Nothing in {what} has an axis to run over. Pass an array or a Stack, or give the size."
+            )
+        (self.count,) = self._sizes
+
+    def _add(self, place: int, leaf: Any, axis: int, name: str) -> None:
+        if not isinstance(leaf, Opaque):
+            self._add_part(place, leaf, axis, name)
+            return
+        self._leaves[place] = leaf = view_of(leaf)
+        if isinstance(leaf, Stack):
+            if axis != 0:
+                raise ValueError(f"{name} is a Stack, whose members lie along axis 0, not {axis}.")
+            self._sizes.setdefault(len(leaf), name)
+        parts = leaf._per_member() if isinstance(leaf, Stack) else cells(leaf).values()
+        for part in parts:
+            self._add_part(None, part, axis, part._describe() if isinstance(part, Cell) else name)
+
+    def _add_part(self, place: int | None, part: Any, axis: int, name: str) -> None:
+        if not (is_numeric(part) or isinstance(part, Cell)):
+            raise TypeError(f"{name} is a {type(part).__name__}, which has no axis to run over.")
+        shape = getattr(part, "shape", ())
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"{name} has shape {shape}, so it has no axis {axis} to run over.")
+        axis %= len(shape)
+        self._sizes.setdefault(shape[axis], name)
+        if not isinstance(part, Cell):
+            self.arrays.append(part)
+            self.array_axes.append(axis)
+            self._array_places.append(place)
+        elif self.cell_axes.setdefault(part, axis) != axis:
+            raise ValueError(
+                f"{name} is mapped along two axes, {self.cell_axes[part]} and {axis}. Pick one."
+            )
+
+    @property
+    def array_types(self) -> list[Any]:
+        types = boundary.types_of(self.arrays)
+        return [
+            mapped_aval(self.count, axis, t) for axis, t in zip(self.array_axes, types, strict=True)
+        ]
+
+    @property
+    def stand_ins(self) -> list[tuple[Cell, Any]]:
+        return [
+            (cell, mapped_aval(self.count, axis, cell._aval))
+            for cell, axis in self.cell_axes.items()
+        ]
+
+    def member(self, slices: Sequence[Any], stand_ins: Sequence[Cell]) -> Any:
+        """The tree as one member sees it."""
+        leaves = list(self._leaves)
+        replacements = {
+            id(cell): lent for cell, lent in zip(self.cell_axes, stand_ins, strict=True)
+        }
+        for place, array, piece in zip(self._array_places, self.arrays, slices, strict=True):
+            if place is None:
+                replacements[id(array)] = piece
+            else:
+                leaves[place] = piece
+        places = [i for i in self._mapped if isinstance(leaves[i], Opaque)]
+        trees = [leaves[i]._tree if isinstance(leaves[i], Stack) else leaves[i] for i in places]
+        for place, twin in zip(places, substitute(trees, replacements), strict=True):
+            leaves[place] = twin
+        return self._structure.unflatten(leaves)
+
+    def state(self, program: Program) -> list[Ref]:
+        """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
+        mapped = [cell._live_ref() for cell in self.cell_axes]
+        whole_uses = {id(ref): use for ref, use in zip(program.refs, program.uses, strict=False)}
+        for ref, use in zip(mapped, program.uses[len(program.refs) :], strict=True):
+            whole = whole_uses.get(id(ref), Use.NONE)
+            if whole and use and (whole | use) & refs.Use.CHANGE:
+                raise ValueError(
+                    f"{program.name} uses {describe_ref(ref)} both one member at a time and whole, "
+                    "and writes it. Use it one way, or read the whole value beforehand."
+                )
+        return [*program.refs, *mapped]

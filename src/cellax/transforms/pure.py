@@ -1,0 +1,62 @@
+"""`pure`: a function over cells as a function from values to values."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import boundary
+from cellax.core.cell import Cell, describe_ref, type_text
+from cellax.core.tree import cells
+from cellax.transforms.transformed import Transformed
+
+
+def pure(fn: Callable[..., Any], tree: Any) -> Callable[..., tuple[Any, dict[str, jax.Array]]]:
+    """`f(values, *args) -> (out, new_values)`, keyed like `cells(tree)`. No cell changes.
+
+    Use it with `jax.jvp`, `jax.vjp`, `jax.linear_transpose` and `jax.export`.
+
+    >>> total = cx.Cell(0.0)
+    >>> add = cx.pure(total.addupdate, {"total": total})
+    >>> _, new = add({"total": 1.0}, 2.0)
+    >>> print(new["total"], total[...])
+    3.0 0.0
+    """
+    return _Pure(fn, tree)
+
+
+class _Pure(Transformed):
+    def __init__(self, fn: Callable[..., Any], tree: Any) -> None:
+        super().__init__(fn)
+        del self.__wrapped__  # type: ignore[attr-defined]  # The signature is not that of `fn`.
+        self._cells = cells(tree)
+
+    def __call__(self, values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(values, Mapping) or values.keys() != self._cells.keys():
+            given = set(values) if isinstance(values, Mapping) else set()
+            raise ValueError(
+                "The first argument must be a dict like cx.read(cx.cells(tree)). Missing: "
+                f"{sorted(self._cells.keys() - given)}. Unexpected: {sorted(given - self._cells.keys())}."
+            )
+        values = {path: _checked(cell, path, values[path]) for path, cell in self._cells.items()}
+        program, arrays = boundary.trace_call(self._fn, args, kwargs)
+        path_of = {id(cell._live_ref()): path for path, cell in self._cells.items()}
+        for ref in program.refs:
+            if id(ref) not in path_of:
+                raise ValueError(
+                    f"{program.name} uses {describe_ref(ref)}, which is not in the tree given to "
+                    "cx.pure. Add it, as in cx.pure(fn, {'model': model, 'rng': rng})."
+                )
+        touched = [path_of[id(ref)] for ref in program.refs]
+        outputs, new = program([values[path] for path in touched], arrays)
+        changes = {touched[i]: value for i, value in zip(program.written, new, strict=True)}
+        return program.outputs.fill(outputs), {**values, **changes}
+
+
+def _checked(cell: Cell, path: str, value: Any) -> jax.Array:
+    if jnp.shape(value) != cell.shape:
+        raise ValueError(
+            f"values['{path}'] has shape {jnp.shape(value)}, but {cell._describe()} is {type_text(cell)}."
+        )
+    return cell._conform(value)

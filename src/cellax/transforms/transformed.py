@@ -1,0 +1,30 @@
+"""What a transform returns: a function that binds as a method, and that copies of a module rebind."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from cellax.core.opaque import Composite
+
+
+class Transformed(Composite):
+    _fn: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"A transform takes a function, not a {type(fn).__name__}.")
+        functools.update_wrapper(
+            self, fn, ("__module__", "__name__", "__qualname__", "__doc__"), ()
+        )  # type: ignore[arg-type]
+        self._fn = fn
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+
+    def _cx_parts(self) -> dict[str, Any]:
+        # A transformed module keeps its paths; a function or method owns no cells.
+        return {"": self._fn}
+
+    def __repr__(self) -> str:
+        return f"<cellax {type(self).__name__.strip('_').lower()} of {self._fn!r}>"
