@@ -1,5 +1,7 @@
 """Settings for all tests, the examples in docstrings included."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 
 import cellax as cx
 
+# Tests compile much and run little. This leaves XLA's own passes and memory figures as they are.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -61,7 +61,7 @@ class Agent(cx.Module):
 
     @cx.jit
     def learn(self, obs: jax.Array, actions: jax.Array, steps: dict[str, jax.Array]) -> jax.Array:
-        """Takes one rollout, in which `obs` has one more row than the rest, and returns the loss."""
+        """Learns from one rollout, in which `obs` has one more row than the rest."""
         x = self.observations.normalize(obs)
         values = self.returns.denormalize(self.target(x)[..., 0])
         advantages = estimate_advantages(values, steps)

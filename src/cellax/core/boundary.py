@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxpr_as_fun
 
-from cellax.core import jaxprs, paths, private_jax, scope
+from cellax.core import discharge, jaxprs, paths, private_jax, scope
 from cellax.core.cell import Cell, describe_ref
 from cellax.core.refs import Ref, Use, is_traced
 from cellax.core.skeleton import Skeleton, is_numeric, split
@@ -25,51 +24,26 @@ class Program:
     name: str
     refs: list[Ref]
     uses: list[Use]  # One for each piece of state.
-    written: list[int]  # Which pieces of state change.
     consts: list[Any]
-    jaxpr: Any  # Pure: (*state, *consts, *arrays) -> (*outputs, *written state).
+    jaxpr: Any  # (*state, *consts, *arrays) -> outputs. It holds no ref itself.
     outputs: Skeleton
+
+    def __post_init__(self) -> None:
+        self.written = [i for i, use in enumerate(self.uses) if use & Use.CHANGE]
+        self.output_types = self.jaxpr.out_avals
 
     def __call__(self, state: Arrays, arrays: Arrays) -> tuple[list[Any], list[Any]]:
-        """The output arrays, and the new value of each written piece of state."""
-        results = jaxpr_as_fun(self.jaxpr)(*state, *self.consts, *arrays)
-        count = len(results) - len(self.written)
-        return results[:count], results[count:]
-
-    @property
-    def output_types(self) -> list[Any]:
-        return self.jaxpr.out_avals[: len(self.jaxpr.out_avals) - len(self.written)]
-
-    def updated(self, state: Arrays, new: Arrays) -> list[Any]:
-        """The whole state, given the new values of the written pieces."""
-        changes = dict(zip(self.written, new, strict=True))
-        return [changes.get(i, old) for i, old in enumerate(state)]
+        """A pure function: the output arrays, and the new value of each written piece of state."""
+        outputs, last = discharge.run(self.jaxpr, state, [*self.consts, *arrays])
+        return outputs, [last[i] for i in self.written]
 
 
-@dataclasses.dataclass(eq=False)
-class Recording:
-    """A traced function that still has its refs: (*state, *consts, *arrays) -> outputs."""
-
-    name: str
-    refs: list[Ref]
-    uses: list[Use]
-    consts: list[Any]
-    jaxpr: Any
-    outputs: Skeleton
-
-    def discharged(self) -> Program:
-        written = [i for i, use in enumerate(self.uses) if use & Use.CHANGE]
-        count = len(self.jaxpr.out_avals)
-        pure = jaxprs.discharge(self.jaxpr, [*range(count), *(count + i for i in written)])
-        return Program(self.name, self.refs, self.uses, written, self.consts, pure, self.outputs)
-
-
-def record(
+def trace(
     fn: Callable[[list[Any], list[Cell]], Any],
     types: Sequence[Any],
     stand_ins: Sequence[tuple[Cell, Any]] = (),
     name: str = "fn",
-) -> Recording:
+) -> Program:
     """Traces `fn(arrays, stand_in_cells)` once, for arrays of the given types. Runs nothing.
 
     A stand-in is a cell like the given one but of the given type, whose value is left open.
@@ -100,21 +74,12 @@ def record(
     jaxpr = private_jax.with_inputs(closed, [*state, *consts, *closed.jaxpr.invars[len(slots) :]])
     owners = [*refs.values(), *(cell._ref for cell, _ in stand_ins)]
     uses = jaxprs.Accesses(jaxpr.jaxpr, state, lambda i: describe_ref(owners[i])).uses
-    return Recording(name, list(refs.values()), uses, list(consts.values()), jaxpr, skeletons.pop())
+    return Program(name, list(refs.values()), uses, list(consts.values()), jaxpr, skeletons.pop())
 
 
-def trace(
-    fn: Callable[[list[Any], list[Cell]], Any],
-    types: Sequence[Any],
-    stand_ins: Sequence[tuple[Cell, Any]] = (),
-    name: str = "fn",
-) -> Program:
-    return record(fn, types, stand_ins, name).discharged()
-
-
-def record_call(
+def trace_call(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Recording, list[Any]]:
+) -> tuple[Program, list[Any]]:
     """Traces `fn(*args, **kwargs)` over the arrays among the arguments, which it also returns."""
     arrays, skeleton = split((args, kwargs))
 
@@ -122,14 +87,7 @@ def record_call(
         traced_args, traced_kwargs = skeleton.fill(traced)
         return fn(*traced_args, **traced_kwargs)
 
-    return record(call, types_of(arrays), name=name_of(fn)), arrays
-
-
-def trace_call(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Program, list[Any]]:
-    recording, arrays = record_call(fn, args, kwargs)
-    return recording.discharged(), arrays
+    return trace(call, types_of(arrays), name=name_of(fn)), arrays
 
 
 def types_of(arrays: Arrays) -> list[Any]:

@@ -253,12 +253,41 @@ def _refusal(how: str, *fix: str) -> Any:
     return lambda self, *_: self._refuse(how, *fix)
 
 
-for _op in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+for _op in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]:
     setattr(Cell, f"__{_op}__", _refusal("in arithmetic"))
     setattr(Cell, f"__r{_op}__", _refusal("in arithmetic"))
     _fix = "Write cell.addupdate(x), or cell[...] += x with the operator that you want."
     setattr(Cell, f"__i{_op}__", _refusal("in an augmented assignment", _fix))
-for _op in "neg pos abs invert lt le gt ge bool int float complex iter jax_array".split():
+for _op in [
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "bool",
+    "int",
+    "float",
+    "complex",
+    "iter",
+    "jax_array",
+]:
     setattr(Cell, f"__{_op}__", _refusal("as an array"))
 
 

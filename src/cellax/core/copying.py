@@ -27,7 +27,7 @@ def refuse_originals(twin: Any, replaced: Container[int]) -> None:
     for path, held in paths.reachable(twin):
         if isinstance(held, Cell) and id(held) in replaced:
             raise TypeError(
-                f"A copy of this {type(twin).__name__} would go on using the original's "
+                "A copy would go on using the original's "
                 f"{held._describe()}, through '{path}': a function or plain object that holds on "
                 "to it. Use a method, which a copy rebinds (cx.jit of one too), or a cx.Module. "
                 "For the values alone, use cx.read(cx.cells(tree))."
@@ -44,7 +44,8 @@ class _Copier:
             return self.copy_composite(node, path)
         if isinstance(node, Narrowed):
             kept = self.copy(node._kept, path)
-            return Narrowed(kept, node.dtype) if isinstance(kept, Cell) else kept.astype(node.dtype)
+            twin = Narrowed(kept, node.dtype) if isinstance(kept, Cell) else kept.astype(node.dtype)
+            return self.twins.setdefault(id(node), twin)
         if type(node) in DICTS:
             twin = {} if type(node) is FrozenDict else node.copy()
             twin.update({key: self.copy(v, paths.join(path, str(key))) for key, v in node.items()})
@@ -56,7 +57,9 @@ class _Copier:
         if type(node) is functools.partial:
             func, args, keywords = (self.copy(v, path) for _, v in paths.holdings(node))
             return functools.partial(func, *args, **keywords)
-        children, structure = (None, None) if isinstance(node, Cell) else paths.pytree_level(node)
+        if isinstance(node, Cell):
+            return self.new_leaf(path, node)
+        children, structure = paths.pytree_level(node)
         if children is None:
             return self.new_leaf(path, node)
         return structure.unflatten([self.copy(v, paths.join(path, name)) for name, v in children])

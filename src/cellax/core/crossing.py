@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from cellax.core import boundary, private_jax, refs
@@ -44,7 +43,7 @@ def cross(
 
 def run_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `fn`. Outside any trace it runs as one executable, which equal programs share."""
-    if not private_jax.is_eager() or jax.config.jax_disable_jit:
+    if not private_jax.is_eager() or private_jax.jit_is_disabled():
         return fn(*args, **kwargs)
     program, arrays = boundary.trace_call(fn, args, kwargs)
     return program.outputs.fill(Executable(program, arrays, donate=False)(arrays))

@@ -8,9 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
-from cellax.core import private_jax, refs
+from cellax.core import discharge, private_jax, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.cell import describe_ref
 from cellax.core.private_jax import replace_buffer
@@ -53,7 +52,8 @@ class Executable:
         if self._refs and isinstance(error, ValueError) and "device" in str(error):
             ref = self._refs[0]
             error.add_note(
-                f"A step's cells and arguments must be on the same devices, and {describe_ref(ref)} "
+                "A step's cells and arguments must be on the same devices, and "
+                f"{describe_ref(ref)} "
                 f"is on {ref.sharding}. Create the cells under jax.set_mesh(mesh)."
             )
 
@@ -76,9 +76,7 @@ def _on_device(const: Any) -> jax.Array:
 
 def _jit(program: Program, shardings: Sequence[Any], donate: bool) -> Any:
     # No closure over the program: a shared executable must not keep one model's refs alive.
-    flat: Any = functools.partial(
-        _run_on_buffers, program.jaxpr, len(shardings), len(program.written)
-    )
+    flat: Any = functools.partial(_run_on_buffers, program.jaxpr, len(shardings), program.written)
     flat.__name__ = program.name
     options: dict[str, Any] = {
         "out_shardings": [shardings[i] for i in program.written]
@@ -93,16 +91,15 @@ def _jit(program: Program, shardings: Sequence[Any], donate: bool) -> Any:
     )
 
 
-def _run_on_buffers(jaxpr: Any, state_count: int, written_count: int, *inputs: Any) -> list[Any]:
+def _run_on_buffers(jaxpr: Any, state_count: int, written: list[int], *inputs: Any) -> list[Any]:
     """Keys travel as their bits, which C++ dispatch handles without calling back into Python."""
     state = [
         jax.random.wrap_key_data(bits, dtype=aval.dtype) if refs.is_key(aval.dtype) else bits
         for bits, aval in zip(inputs[:state_count], jaxpr.in_avals, strict=False)
     ]
-    results = jaxpr_as_fun(jaxpr)(*state, *inputs[state_count:])
-    count = len(results) - written_count
-    new = [jax.random.key_data(x) if refs.is_key(x.dtype) else x for x in results[count:]]
-    return [*new, *results[:count]]
+    outputs, last = discharge.run(jaxpr, state, inputs[state_count:])
+    new = [last[i] for i in written]
+    return [*(jax.random.key_data(x) if refs.is_key(x.dtype) else x for x in new), *outputs]
 
 
 def _reuse(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., list[Any]]:

@@ -15,13 +15,12 @@ def check_bounds(index: Any, shape: tuple[int, ...], cell: Any) -> None:
     axis = 0
     for entry, width in zip(entries, widths, strict=True):
         if entry is ...:
-            width = len(shape) - sum(widths)
-        elif _is_integer(entry) and 0 <= axis < len(shape):
-            if not -shape[axis] <= entry < shape[axis]:
-                raise IndexError(
-                    f"Index {entry} is out of range for axis {axis} of {cell._describe()}, "
-                    f"which has shape {shape}."
-                )
+            width = max(len(shape) - sum(widths), 0)
+        elif _is_integer(entry) and axis < len(shape) and not -shape[axis] <= entry < shape[axis]:
+            raise IndexError(
+                f"Index {entry} is out of range for axis {axis} of {cell._describe()}, "
+                f"which has shape {shape}."
+            )
         axis += width
 
 
@@ -45,10 +44,8 @@ def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
         return
     with refs.marked(refs.Use.NONE):
         old = refs.load(ref)
-    if index is ... and method == "add":
-        new = old + value
-    else:
-        new = getattr(old.at[index], method)(value)
+    adds_to_all = index is ... and method == "add"
+    new = old + value if adds_to_all else getattr(old.at[index], method)(value)
     with refs.marked(refs.Use.ADD if method == "add" else refs.Use.WRITE):
         refs.store(ref, new)
 

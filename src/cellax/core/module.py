@@ -80,6 +80,9 @@ class Module(Composite, metaclass=_Freezing):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
         refuse_originals(twin, memo)
+        # The copy of a `jax.jit` hides that it still calls the original function.
+        wrappers = {path: x for path, x in paths.leaves(self) if hasattr(x, "__wrapped__")}
+        refuse_originals(wrappers, memo)
         return twin
 
     def __repr__(self) -> str:

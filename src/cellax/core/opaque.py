@@ -1,7 +1,7 @@
 """How cells and modules look to JAX: as one object, compared by identity."""
 
 import copy
-import functools
+import types
 from typing import Any, Self
 
 import jax
@@ -110,12 +110,11 @@ def attributes(instance: Any) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: Any) -> list[tuple[str, Any]]:
+def _slots(cls: type) -> list[tuple[str, Any]]:
     return [
         (name, slot)
         for base in reversed(cls.__mro__)
         if "__slots__" in vars(base)
         for name, slot in vars(base).items()
-        if type(slot) is type(Composite._cx_traces) and not name.startswith("_cx_")  # type: ignore[misc]
+        if isinstance(slot, types.MemberDescriptorType) and not name.startswith("_cx_")
     ]

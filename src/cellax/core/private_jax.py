@@ -1,12 +1,13 @@
 """Every use of a private part of JAX, and a check that each behaves as we expect."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, new_jaxpr_eqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
 
@@ -19,8 +20,8 @@ def _unsupported(part: str) -> str:
 
 
 try:
-    from jax._src import array, config, core
-    from jax._src.state import discharge, primitives, types
+    from jax._src import array, config, core, source_info_util
+    from jax._src.state import types
 
     ConcreteArray: Any = array.ArrayImpl
     is_eager: Callable[[], bool] = core.trace_state_clean
@@ -31,7 +32,9 @@ try:
 except (ImportError, AttributeError) as error:
     raise ImportError(_unsupported(f"a private name ({error})")) from error
 
-WHILE_CONDITION_SEES_WRITES = jax.__version_info__ >= (0, 12)
+
+def jit_is_disabled() -> bool:
+    return config.disable_jit.value
 
 
 def checks_values() -> bool:
@@ -63,16 +66,37 @@ def written_refs(eqn: JaxprEqn) -> set[Var]:
     return {effect.input for effect in eqn.effects if isinstance(effect, kinds)}
 
 
-def read_equation(ref: Any) -> JaxprEqn:
-    """A new equation that reads the whole of the variable `ref`."""
-    params = {"tree": jax.tree.structure(())}
-    value = Var(ref.aval.inner_aval)
-    return new_jaxpr_eqn([ref], [value], primitives.get_p, params, {types.ReadEffect(ref)})
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Applies the equation's operation to other operands."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
 
 
-def discharge_refs(jaxpr: Any, which: bool | Sequence[bool] = True) -> Any:
-    """`jaxpr` with values in place of its ref inputs, and their last values as extra outputs."""
-    return discharge.discharge_state(jaxpr, should_discharge=which)
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """The source line, names and settings under which the equation was traced."""
+    source = eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def bind_checkpoint(eqn: JaxprEqn, body: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """The checkpoint `eqn` around another body. `jax.checkpoint` cannot make a backward one."""
+    jaxpr = with_inputs(body, [*body.jaxpr.constvars, *body.jaxpr.invars]).jaxpr
+    barriers = eqn.params["prevent_cse"]
+    if isinstance(barriers, tuple):
+        barriers = (False,) * len(body.consts) + barriers
+    params = {**eqn.params, "jaxpr": jaxpr, "prevent_cse": barriers}
+    return eqn.primitive.bind(*body.consts, *operands, **params)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are the carry."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
 def with_inputs(closed: Any, inputs: Sequence[Var]) -> Any:
@@ -95,7 +119,7 @@ def verify() -> None:
     checks = {
         "the trace state": _trace_state_works,
         "swapping an array's buffer": _replacing_works,
-        "discharging refs": _discharge_works,
+        "the equations of a traced program": _equations_work,
         "the fields of a lowered program": _lowering_works,
     }
     for part, works in checks.items():
@@ -125,14 +149,17 @@ def _replacing_works() -> bool:
     return held_array(ref) is old and int(np.asarray(old)) == 1
 
 
-def _discharge_works() -> bool:
+def _equations_work() -> bool:
+    def loop(ref: Any, x: Any) -> None:
+        jax.lax.scan(lambda c, _: (-c, jax.ref.set(ref, ..., c)), x, length=2)
+
     value = jax.typeof(np.int32(0))
-    traced = jax.make_jaxpr(lambda ref, x: jax.ref.set(ref, ..., x))(
-        types.AbstractRef(value), value
-    )
-    pure = discharge_refs(with_inputs(traced, traced.jaxpr.invars)).jaxpr
-    writes = set().union(*map(written_refs, traced.eqns))
-    return writes == {traced.jaxpr.invars[0]} and len(pure.outvars) == 1 and not pure.effects
+    traced = jax.make_jaxpr(loop)(types.AbstractRef(value), value)
+    (scan,) = with_inputs(traced, traced.jaxpr.invars).jaxpr.eqns
+    with context_of(scan):
+        again = jax.make_jaxpr(lambda *operands: bind(scan, operands))(*traced.in_avals)
+    (scan,) = again.eqns
+    return written_refs(scan) == {again.jaxpr.invars[0]} and scan_counts(scan) == (1, 1)
 
 
 def _lowering_works() -> bool:

@@ -113,7 +113,8 @@ def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
     sharding = private_jax.held_array(ref).sharding
     if not isinstance(value, jax.Array) or value.sharding != sharding:
         value = jax.device_put(value, sharding)
-    return _copier(sharding)(value)
+    copy = _copier(sharding)(value)
+    return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 
 
 def adopt(ref: Ref, value: jax.Array) -> None:

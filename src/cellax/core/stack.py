@@ -37,7 +37,7 @@ class Stack(Module):
     def __init__(self, factory: Callable[[], Any], count: int) -> None:
         if isinstance(count, bool) or operator.index(count) < 0:
             raise ValueError(f"A Stack's count must be 0 or more, not {count!r}.")
-        if not callable(factory):
+        if isinstance(factory, Module) or not callable(factory):
             raise TypeError(
                 f"A Stack takes a function that makes one member, not a {type(factory).__name__}. "
                 "For members that exist already, use Stack.of(members)."
@@ -46,7 +46,7 @@ class Stack(Module):
         members = [factory() for _ in range(count)] or [_sample_member(factory)]
         columns = _columns(members)
         for first, column in list(columns.items()):
-            if count > 1 and column[1] is first or count <= 1 and first._serial < first_serial:
+            if (count > 1 and column[1] is first) or (count <= 1 and first._serial < first_serial):
                 del columns[first]
             elif old := [cell for cell in column if cell._serial < first_serial]:
                 raise ValueError(

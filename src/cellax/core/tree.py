@@ -1,7 +1,7 @@
 """Trees of cells: listing them, reading and writing them whole, and making them from arrays."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import jax
 import numpy as np
@@ -14,7 +14,15 @@ from cellax.core.opaque import view_of
 CellT = TypeVar("CellT", bound=Cell)
 
 
-def cells(tree: Any, kind: type[CellT] = Cell) -> dict[str, CellT]:  # type: ignore[assignment]
+@overload
+def cells(tree: Any) -> dict[str, Cell]: ...
+
+
+@overload
+def cells(tree: Any, kind: type[CellT]) -> dict[str, CellT]: ...
+
+
+def cells(tree: Any, kind: Any = Cell) -> dict[str, Any]:
     """The cells of `tree` that are a `kind`, by dotted path. A tied cell comes once.
 
     >>> w = cx.Param(1.0)

@@ -11,7 +11,7 @@ from cellax.core.cell import Rng
 
 def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
-        if not (isinstance(size, numbers.Integral) and size >= 1):
+        if not (isinstance(size, numbers.Integral) and int(size) >= 1):
             raise ValueError(f"{name} must be an integer from 1 up, not {size!r}.")
 
 
@@ -25,7 +25,8 @@ def check_rng(rng: Any) -> None:
 def check_mode(layer: Any, train: Any) -> None:
     if isinstance(train, jax.core.Tracer):
         raise TypeError(
-            f"{type(layer).__name__} needs train as a Python bool. Under jit, pass static_argnames='train'."
+            f"{type(layer).__name__} needs train as a Python bool. Under jit, pass "
+            "static_argnames='train'."
         )
 
 
@@ -33,7 +34,8 @@ def with_features(layer: Any, x: Any, features: int) -> jax.Array:
     x = jnp.asarray(x)
     if x.shape[-1:] != (features,):
         raise ValueError(
-            f"This {type(layer).__name__} takes {features} features on the last axis, but x has shape {x.shape}."
+            f"This {type(layer).__name__} takes {features} features on the last axis, but x has "
+            f"shape {x.shape}."
         )
     return x
 

@@ -116,7 +116,8 @@ class BatchNorm(_Norm):
         count, axes = x.size // self._features, tuple(range(x.ndim - 1))
         if count < 2:
             raise ValueError(
-                f"BatchNorm needs two or more rows to train, but x has shape {x.shape}. Pass a batch, or train=False."
+                f"BatchNorm needs two or more rows to train, but x has shape {x.shape}. Pass a "
+                "batch, or train=False."
             )
         mean = x.mean(axes)
         variance = jnp.square(x - along_features(mean, x)).mean(axes)

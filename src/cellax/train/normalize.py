@@ -56,7 +56,8 @@ class Normalize(Module):
             raise ValueError(f"impl must be one of {list(_AVERAGES)}, not {impl!r}.")
         if rate is None and impl == "perc":
             raise ValueError(
-                "Percentiles of batches do not add up to those of all entries, so 'perc' needs a rate."
+                "Percentiles of batches do not add up to those of all entries, so 'perc' needs a "
+                "rate."
             )
         if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate <= 1):
             raise ValueError(f"rate must be None, or above 0 and at most 1, not {rate!r}.")
@@ -163,7 +164,8 @@ class Normalize(Module):
         x = jnp.asarray(x)
         if x.shape[max(x.ndim - len(self._shape), 0) :] != self._shape:
             raise ValueError(
-                f"This Normalize has shape={self._shape}, so x must end in those axes, but its shape is {x.shape}."
+                f"This Normalize has shape={self._shape}, so x must end in those axes, but its "
+                f"shape is {x.shape}."
             )
         return x
 

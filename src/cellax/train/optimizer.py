@@ -16,7 +16,7 @@ from cellax.transforms.grad import Objective, trainable
 
 
 class Optimizer(Module):
-    """Holds the state of the optax transformation `tx`, under `state`, for the `Param`s in `params`.
+    """Holds the state of the optax transformation `tx`, under `state`, for a tree's `Param`s.
 
     `tx` sees a flat dict keyed like `cells(params, Param)`. A `Stack`'s cells keep their leading
     axis, which changes the result of whatever looks at an array's rank or norm.
@@ -76,7 +76,8 @@ class Optimizer(Module):
         for path, param in self._params.items():
             if jnp.shape(grads[path]) != param.shape:
                 raise ValueError(
-                    f"grads['{path}'] has shape {jnp.shape(grads[path])}, but {param._describe()} is {type_text(param)}."
+                    f"grads['{path}'] has shape {jnp.shape(grads[path])}, but {param._describe()} "
+                    f"is {type_text(param)}."
                 )
         return {path: param._conform(grads[path]) for path, param in self._params.items()}
 

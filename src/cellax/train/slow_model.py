@@ -29,6 +29,13 @@ class SlowModel(Module):
     1.0
     """
 
+    # The prefix keeps our names clear of the source's, which `__getattr__` passes on.
+    _cx_rate: float
+    _cx_every: int
+    _cx_copy: Any
+    _cx_pairs: tuple[tuple[Cell, State], ...]
+    _cx_own: dict[str, State]
+
     def __init__(self, source: Any, *, rate: float = 1.0, every: int = 1) -> None:
         if not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
             raise ValueError(f"rate must be a number above 0 and at most 1, not {rate!r}.")
@@ -37,7 +44,8 @@ class SlowModel(Module):
         found = {c: names for c, names in cell_paths(source).items() if not isinstance(c, Rng)}
         if not found:
             raise ValueError(
-                f"This {type(source).__name__} holds no cells to copy. Turn arrays into cells with cx.wrap."
+                f"This {type(source).__name__} holds no cells to copy. Turn arrays into cells "
+                "with cx.wrap."
             )
         kept = {cell: _kept_copy(cell) for cell in found}
         used = {id(c): k if k.dtype == c.dtype else Narrowed(k, c.dtype) for c, k in kept.items()}

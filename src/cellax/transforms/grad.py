@@ -94,7 +94,8 @@ class _ValueAndGrad(Transformed):
                     "Pass it as wrt=." if isinstance(point, Opaque) else "Pass only arrays there."
                 )
                 raise TypeError(
-                    f"argnums={self._argnums} asks for the gradient of a {type(point).__name__}. {remedy}"
+                    f"argnums={self._argnums} asks for the gradient of a {type(point).__name__}. "
+                    f"{remedy}"
                 )
         others, skeleton = split(
             ([None if i in numbers else a for i, a in enumerate(args)], kwargs)
@@ -174,7 +175,8 @@ def trainable(tree: Any) -> dict[str, Param]:
     for param in params.values():
         if not refs.is_inexact(param.dtype):
             raise TypeError(
-                f"{param._describe()} holds {param.dtype}, which has no gradient. Give it a float value, or make it a State."
+                f"{param._describe()} holds {param.dtype}, which has no gradient. Give it a float "
+                "value, or make it a State."
             )
     return params
 
@@ -196,7 +198,7 @@ def _check_output(program: Program, has_aux: bool) -> None:
 def _differentiate(
     program: Program, arrays: Arrays, chosen: Sequence[int]
 ) -> tuple[Any, list[Any]]:
-    """Runs the program for its result and its gradients. `chosen` counts the state, then `arrays`."""
+    """The result and the gradients. `chosen` counts through the state, then through `arrays`."""
     state_count = len(program.refs)
 
     def pure(state: list[Any], arrays: list[Any]) -> tuple[Any, Arrays]:

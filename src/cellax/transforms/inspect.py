@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
+import numpy as np
 from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from cellax.core import boundary, jaxprs, paths
@@ -34,23 +34,23 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
       c: float32[] = mul a b
       return c
     """
-    recording, arrays = boundary.record_call(fn, args, kwargs)
-    return Inspection(recording, arrays, _variable_names(fn, args, kwargs))
+    program, arrays = boundary.trace_call(fn, args, kwargs)
+    return Inspection(program, arrays, _variable_names(fn, args, kwargs))
 
 
 class Inspection:
     def __init__(
-        self, recording: boundary.Recording, arrays: list[Any], names: Mapping[Cell, str]
+        self, program: boundary.Program, arrays: list[Any], names: Mapping[Cell, str]
     ) -> None:
-        self._recording, self._arrays = recording, arrays
-        owners = [owner_of(ref) for ref in recording.refs]
+        self._program, self._arrays = program, arrays
+        owners = [owner_of(ref) for ref in program.refs]
         labels = ["ref" if c is None else c._name or names.get(c) or c._label() for c in owners]
         self._labels = list(_made_distinct(labels))
 
         def used(how: Use) -> list[Cell]:
             return [
                 c
-                for c, use in zip(owners, recording.uses, strict=True)
+                for c, use in zip(owners, program.uses, strict=True)
                 if c is not None and use & how
             ]
 
@@ -58,12 +58,12 @@ class Inspection:
 
     @functools.cached_property
     def temp_bytes(self) -> int:
-        return temporary_bytes(self._recording.discharged(), self._arrays)
+        return temporary_bytes(self._program, self._arrays)
 
     def __repr__(self) -> str:
-        jaxpr, count = self._recording.jaxpr.jaxpr, len(self._labels)
+        jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
         names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
-        return "\n".join(_Printer().block(self._recording.name, jaxpr, names))
+        return "\n".join(_Printer().block(self._program.name, jaxpr, names))
 
 
 def _variable_names(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Cell, str]:
@@ -108,7 +108,8 @@ class _Printer:
             *_, change = update
             *positions, value = (self.atom(var, cells) for var in change.invars[1:])
             arrow = "<-" if change.primitive.name == "scatter" else "+="
-            yield f"{self.atom(eqn.invars[0], cells)}[{', '.join(positions) or '...'}] {arrow} {value}"
+            index = ", ".join(positions) or "..."
+            yield f"{self.atom(eqn.invars[0], cells)}[{index}] {arrow} {value}"
             return
         operands = [self.atom(var, cells) for var in eqn.invars]
         if name == "get":
@@ -126,11 +127,7 @@ class _Printer:
 
     def atom(self, atom: Any, cells: Mapping[Var, str]) -> str:
         if isinstance(atom, Literal):
-            return str(
-                jax.device_get(atom.val).item()
-                if hasattr(atom.val, "item") and not atom.aval.shape
-                else atom.val
-            )
+            return str(np.asarray(atom.val))
         if isinstance(atom, DropVar):
             return "_"
         if atom not in cells and atom not in self.variables:
@@ -158,7 +155,7 @@ def _without_stops(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _updates(eqns: list[JaxprEqn]) -> dict[int, tuple[JaxprEqn, JaxprEqn]]:
-    """By each write that ends an `addupdate` or an indexed `set`: the read and the change before it."""
+    """The read and the change before each write that ends an `addupdate` or an indexed `set`."""
     makers = {var: eqn for eqn in eqns for var in eqn.outvars}
 
     def maker(atom: Any) -> Any:

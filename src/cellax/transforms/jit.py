@@ -1,6 +1,7 @@
 """`jit`: compile a function, and update the cells that it writes in place."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
@@ -13,7 +14,13 @@ from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.executable import Executable
 from cellax.core.opaque import Composite, Opaque, is_opaque
-from cellax.core.private_jax import ConcreteArray, checks_values, is_eager, trace_settings
+from cellax.core.private_jax import (
+    ConcreteArray,
+    checks_values,
+    is_eager,
+    jit_is_disabled,
+    trace_settings,
+)
 from cellax.core.skeleton import is_numeric, split
 from cellax.transforms.signature import Parameters, Static, differences, numpy_type, static_key
 from cellax.transforms.transformed import Transformed
@@ -128,15 +135,16 @@ class _Jit(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # This is the hot path: no Python here may grow with the number of cells in a module.
-        if jax.config.jax_disable_jit:
+        if jit_is_disabled():
             return self._fn(*args, **kwargs)
         if self._has_static:
             args, kwargs = self._parameters.mark_static(args, kwargs)
         leaves, structure = _flatten((args, kwargs), is_opaque)
         settings = trace_settings()
         signature = [id(self), structure, settings, checks_values()]
-        arrays, by_identity = [], [self]
-        owner = self
+        arrays = []
+        by_identity: list[Any] = [self]
+        owner: Composite = self
         for leaf in leaves:
             if type(leaf) is ConcreteArray:
                 arrays.append(leaf)
@@ -176,9 +184,15 @@ class _Jit(Transformed):
             try:
                 return static_key(leaf.value, by_identity)
             except TypeError:
-                problem = f"is static, but its {type(leaf.value).__name__} cannot be hashed. Pass a tuple, a frozen dataclass or a cx.Module"
+                problem = (
+                    f"is static, but its {type(leaf.value).__name__} cannot be hashed. Pass a "
+                    "tuple, a frozen dataclass or a cx.Module"
+                )
         else:
-            problem = f"is a {type(leaf).__name__}, which jit cannot trace. List it in static_argnames, or make it a cx.Module"
+            problem = (
+                f"is a {type(leaf).__name__}, which jit cannot trace. List it in static_argnames, "
+                "or make it a cx.Module"
+            )
         name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
         raise TypeError(f"The argument {name} of {boundary.name_of(self._fn)} {problem}.")
 
@@ -188,7 +202,8 @@ class _Jit(Transformed):
         if self._trace_count == self._max_traces:
             raise RuntimeError(
                 f"{name} needs a new trace, past max_traces={self._max_traces}: "
-                f"{differences(self._last_summary, summary)}. Keep that the same, or raise the limit."
+                f"{differences(self._last_summary, summary)}. Keep that the same, or raise the "
+                "limit."
             )
         arrays, skeleton = split((args, kwargs), is_numeric)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
@@ -197,6 +212,15 @@ class _Jit(Transformed):
             traced_args, traced_kwargs = skeleton._replace(leaves=statics).fill(traced)
             return self._fn(*traced_args, **traced_kwargs)
 
-        program = boundary.trace(call, boundary.types_of(arrays), name=name)
+        try:
+            program = boundary.trace(call, boundary.types_of(arrays), name=name)
+        except TypeError as error:
+            # JAX says which of our flat inputs it needed as a concrete value.
+            leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())))
+            names = [name for name, leaf in leaves.items() if is_numeric(leaf)]
+            for number in {int(n) for n in re.findall(r"\barrays\[(\d+)\]", str(error))}:
+                if number < len(names) and f"function {name} " in str(error):
+                    error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")
+            raise
         self._trace_count, self._last_summary = self._trace_count + 1, summary
         return program

@@ -21,6 +21,7 @@ class Members:
     """A tree with an axis for each leaf. A leaf whose axis is None is the same for all members."""
 
     def __init__(self, tree: Any, axes: Sequence[int | None], what: str, size: int | None) -> None:
+        self._structure: Any
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
         self._leaves = [leaf for _, leaf in pairs]
         self._mapped = [i for i, axis in enumerate(axes) if axis is not None]
@@ -37,7 +38,7 @@ class Members:
             raise ValueError(
                 f"The mapped axes must be equally long: {found}."
                 if found
-                else f"Nothing in {what} has an axis to run over. Pass an array or a Stack, or give the size."
+                else f"Nothing in {what} has an axis to run over. Pass an array, or the length."
             )
         (self.count,) = self._sizes
 

@@ -29,7 +29,7 @@ def pure(fn: Callable[..., Any], tree: Any) -> Callable[..., tuple[Any, dict[str
 class _Pure(Transformed):
     def __init__(self, fn: Callable[..., Any], tree: Any) -> None:
         super().__init__(fn)
-        del self.__wrapped__  # type: ignore[attr-defined]  # The signature is not that of `fn`.
+        del self.__wrapped__  # The signature is not that of `fn`.
         self._cells = cells(tree)
 
     def __call__(self, values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,8 @@ class _Pure(Transformed):
             given = set(values) if isinstance(values, Mapping) else set()
             raise ValueError(
                 "The first argument must be a dict like cx.read(cx.cells(tree)). Missing: "
-                f"{sorted(self._cells.keys() - given)}. Unexpected: {sorted(given - self._cells.keys())}."
+                f"{sorted(self._cells.keys() - given)}. "
+                f"Unexpected: {sorted(given - self._cells.keys())}."
             )
         values = {path: _checked(cell, path, values[path]) for path, cell in self._cells.items()}
         program, arrays = boundary.trace_call(self._fn, args, kwargs)
@@ -57,6 +58,7 @@ class _Pure(Transformed):
 def _checked(cell: Cell, path: str, value: Any) -> jax.Array:
     if jnp.shape(value) != cell.shape:
         raise ValueError(
-            f"values['{path}'] has shape {jnp.shape(value)}, but {cell._describe()} is {type_text(cell)}."
+            f"values['{path}'] has shape {jnp.shape(value)}, but {cell._describe()} is "
+            f"{type_text(cell)}."
         )
     return cell._conform(value)

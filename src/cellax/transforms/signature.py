@@ -76,12 +76,14 @@ class Parameters:
         if inspect.Parameter.VAR_POSITIONAL not in kinds:
             for number in self.numbers - set(range(-count, count)):
                 raise ValueError(
-                    f"static_argnums has {number!r}, but the function takes {count} positional arguments."
+                    f"static_argnums has {number!r}, but the function takes {count} positional "
+                    "arguments."
                 )
         if inspect.Parameter.VAR_KEYWORD not in kinds:
             for name in self.names - {p.name for p in listed}:
                 raise ValueError(
-                    f"static_argnames has {name!r}, but the function takes only {[p.name for p in listed]}."
+                    f"static_argnames has {name!r}, but the function takes only "
+                    f"{[p.name for p in listed]}."
                 )
         # An argument is static however it is passed.
         self.numbers |= {i for i, name in enumerate(self.positional) if name in self.names}

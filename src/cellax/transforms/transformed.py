@@ -1,6 +1,5 @@
-"""What a transform returns: a function that binds as a method, and that copies of a module rebind."""
+"""What a transform returns: a function that binds as a method, and that a copy rebinds."""
 
-import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +13,10 @@ class Transformed(Composite):
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise TypeError(f"A transform takes a function, not a {type(fn).__name__}.")
-        functools.update_wrapper(
-            self, fn, ("__module__", "__name__", "__qualname__", "__doc__"), ()
-        )  # type: ignore[arg-type]
-        self._fn = fn
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            if hasattr(fn, name):
+                setattr(self, name, getattr(fn, name))
+        self.__wrapped__ = self._fn = fn
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]

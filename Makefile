@@ -1,0 +1,28 @@
+# Each target sets up $(VENV) itself. It needs only make and Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/actor_critic.py $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.examples
+	$(BIN)/python benchmarks/core.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One marker file for each extra that is installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]"
+	touch $@

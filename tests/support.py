@@ -1,0 +1,63 @@
+"""Helpers that the tests share."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cellax as cx
+
+_compiles = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _compiles.append(event) if "backend_compile" in event else None
+)
+
+
+@contextlib.contextmanager
+def compiles():
+    """Yields a list that ends up with one entry for each XLA compilation in the block."""
+    start, seen = len(_compiles), []
+    yield seen
+    seen.extend(_compiles[start:])
+
+
+def to_numpy(value):
+    if hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    value = np.asarray(value)
+    return value.astype(np.float32) if value.dtype == jnp.bfloat16 else value
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    leaves = jax.tree.leaves_with_path(actual)
+    for (path, a), b in zip(leaves, jax.tree.leaves(expected), strict=True):
+        a, b, where = to_numpy(a), to_numpy(b), jax.tree_util.keystr(path)
+        assert a.shape == b.shape, where
+        if np.issubdtype(a.dtype, np.inexact):
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, err_msg=where)
+        else:
+            np.testing.assert_array_equal(a, b, err_msg=where)
+
+
+def state_of(tree):
+    return cx.read(cx.cells(tree))
+
+
+def bytes_of(tree):
+    return {path: to_numpy(value).tobytes() for path, value in state_of(tree).items()}
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def temp_bytes(fn, *args):
+    return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+class Bag(cx.Module):
+    def __init__(self, **attributes):
+        for name, value in attributes.items():
+            setattr(self, name, value)

@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(script, folder, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, EXAMPLES / script, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_the_agent_solves_cartpole(tmp_path):
+    result = run("actor_critic.py", tmp_path, "--seed", "1")
+    last = result.stdout.splitlines()[-1]
+    assert result.returncode == 0 and last.startswith("CartPole-v1 solved"), result.stderr
+    assert float(last.split("mean return ")[1].split()[0]) >= 475
+    assert (tmp_path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unsolved_task_fails_by_its_own_threshold(tmp_path):
+    result = run("actor_critic.py", tmp_path, "--env", "MountainCar-v0", "--steps", "1")
+    assert result.returncode == 1 and "not solved: mean return -200.0 (goal -110)" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [("Pendulum-v1", "discrete actions"), ("Nope-v0", "Cannot make")]
+)
+def test_an_unfit_task_is_explained(tmp_path, env, message):
+    result = run("actor_critic.py", tmp_path, "--env", env)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

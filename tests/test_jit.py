@@ -1,0 +1,305 @@
+import dataclasses
+import functools
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from samples import Dense, Noisy, X, build
+from support import assert_close, bytes_of, compiles, normal
+
+import cellax as cx
+from cellax.core import private_jax
+
+
+class Counter(cx.Module):
+    def __init__(self):
+        self.count = cx.State(0)
+
+    @cx.jit
+    def add(self, amount=1):
+        self.count.addupdate(amount)
+        return self.count[...]
+
+
+def test_methods_keep_their_instances_apart():
+    a, b = Counter(), Counter()
+    assert [a.add(), a.add(2), b.add(amount=5), Counter.add(a)] == [1, 3, 5, 4]
+    assert Counter.add.__name__ == "add"
+
+
+def test_a_method_of_a_plain_class():
+    class Plain:
+        def __init__(self):
+            self.count = cx.State(0)
+
+        @cx.jit
+        def add(self, amount):
+            self.count.addupdate(amount)
+
+    a, b = Plain(), Plain()
+    a.add(1), a.add(1), b.add(5)
+    assert (a.count[...], b.count[...]) == (2, 5)
+
+
+def test_written_cells_are_updated_in_place_and_others_left_alone():
+    table, fixed = cx.State(jnp.zeros((512, 512))), cx.Param(jnp.ones(512))
+    step = cx.jit(lambda i: table.set(fixed[...], i))
+    pointers = [c._ref.unsafe_buffer_pointer() for c in (table, fixed)]
+    step(3), step(4)
+    assert [c._ref.unsafe_buffer_pointer() for c in (table, fixed)] == pointers
+    assert table[...].sum() == 1024
+    assert cx.inspect(step, 3).temp_bytes < 4096
+
+
+@pytest.mark.parametrize("jit", [cx.jit, jax.jit])
+def test_a_cell_passed_twice_and_closed_over_is_one_cell(jit):
+    c = cx.Cell(0)
+
+    def step(a, b):
+        a.addupdate(1), b["c"].addupdate(10), c.addupdate(100)
+        return a
+
+    assert jit(step)(c, {"c": c}) is c
+    assert c[...] == 111
+
+
+def test_a_step_that_only_overwrites_or_swaps():
+    a, b = cx.Cell(1.0), cx.Cell(2.0)
+    cx.jit(lambda: a.set(b.swap(a[...])))()
+    assert (a[...], b[...]) == (2, 1)
+    same = cx.jit(lambda x: (a.set(x), b.set(x)))
+    same(5.0), same(6.0), cx.jit(a.addupdate)(1)
+    assert (a[...], b[...]) == (7, 6)
+
+
+def test_a_bare_jax_ref_works_too():
+    ref = jax.new_ref(jnp.zeros(2))
+    step = cx.jit(lambda r: jax.ref.addupdate(r, 0, jnp.float32(1)))
+    step(ref), step(ref)
+    assert ref[...].tolist() == [2, 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    value: object
+
+
+def test_static_arguments_compare_by_value_and_type():
+    seen = []
+    f = cx.jit(lambda x, mode: seen.append(mode), static_argnames="mode")
+    modes = [
+        1,
+        1.0,
+        True,
+        (1,),
+        (1.0,),
+        0.0,
+        -0.0,
+        Settings(1),
+        Settings(True),
+        "a",
+        None,
+        float("nan"),
+    ]
+    for mode in modes * 2:
+        f(0, mode)
+    f(0, (int("1"),)), f(0, Settings(1)), f(0, float("nan"))
+    assert list(map(repr, seen)) == list(map(repr, modes))
+
+
+def test_static_arguments_by_position_or_name():
+    for options in ({"static_argnums": 1}, {"static_argnames": ["n"]}):
+        f = cx.jit(**options)(lambda x, n: jnp.full(n, x))
+        assert f(1, 2).shape == (2,) and f(1, n=3).shape == (3,)
+
+
+def test_bad_arguments_are_named():
+    def f(x, mode=None):
+        return x
+
+    with pytest.raises(TypeError, match=r"argument x\['b'\] of f is a str.*static_argnames"):
+        cx.jit(f)({"a": 1, "b": "text"})
+    with pytest.raises(TypeError, match=r"argument mode of f is static, but its list"):
+        cx.jit(f, static_argnums=1)(1, [2])
+    for options in ({"static_argnames": "typo"}, {"static_argnums": 2}, {"max_traces": 0}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            cx.jit(f, **options)
+    with pytest.raises(TypeError, match=r"is the argument train of <lambda>"):
+        cx.jit(lambda x, train: x if train else -x)(1, train=True)
+    with pytest.raises(TypeError, match="takes a function"):
+        cx.jit(3)
+
+
+def test_max_traces_says_what_changed():
+    f = cx.jit(lambda batch, train: batch["x"], static_argnums=1, max_traces=1)
+    f({"x": jnp.ones(2)}, True), f({"x": np.zeros(2, np.float32)}, True)
+    with pytest.raises(
+        RuntimeError, match=r"batch\['x'\] changed from float32\[2\] to float32\[3\]"
+    ):
+        f({"x": jnp.ones(3)}, True)
+    with pytest.raises(RuntimeError, match=r"train changed from True .* to False"):
+        f({"x": jnp.ones(2)}, False)
+
+
+def test_equal_programs_compile_once():
+    def scale(factor, x):
+        return jnp.tanh(x * factor) + 0.125
+
+    models = [build(Noisy) for _ in range(3)]
+    with compiles() as seen:
+        for m in models:
+            cx.jit(lambda x: jnp.cosh(x) - 0.375)(X)
+            cx.jit(functools.partial(scale, 3))(X)
+            cx.jit(lambda m, x: m(x) * 0.625)(m, X)
+    assert len(seen) == 3
+    assert bytes_of(models[0]) == bytes_of(models[2]) != bytes_of(build(Noisy))
+
+
+def test_a_result_that_is_fed_back_does_not_compile_again():
+    gain, x = cx.Param(2.0), jnp.ones(7)
+    step = cx.jit(lambda x: x * gain[...])
+    with compiles() as seen:
+        y = step(step(np.asarray(step(x))))
+    assert len(seen) == 1 and y[0] == 8
+
+
+def test_programs_with_the_same_text_keep_their_own_callbacks():
+    logs = [], []
+    for log in logs:
+        cx.jit(lambda x, log=log: jax.debug.callback(log.append, x))(1.0)
+    jax.effects_barrier()
+    assert [len(log) for log in logs] == [1, 1]
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("array", [np.full, jnp.full])
+def test_programs_with_the_same_text_keep_their_own_constants(array, inner):
+    for fill in (1, 2):
+        table = array(4096, fill, np.float32)
+        assert cx.jit(inner(lambda x, table=table: (x * table).sum()))(1.0) == 4096 * fill
+
+
+def test_programs_with_the_same_text_keep_their_own_output_types():
+    assert cx.jit(lambda x: {"a": x})(1.0).keys() == {"a"}
+    assert cx.jit(lambda x: [x, "label"])(1.0)[1] == "label"
+    assert cx.jit(lambda: 1.0)().weak_type and not cx.jit(lambda: np.float32(1))().weak_type
+    key = jax.random.key(0)
+    assert cx.jit(lambda k: k)(key).dtype == key.dtype
+    assert cx.jit(lambda k: k)(jax.random.key_data(key)).dtype == jnp.uint32
+
+
+def test_jax_settings_are_part_of_the_signature():
+    precisions = []
+    f = cx.jit(lambda x: (precisions.append(jax.config.jax_default_matmul_precision), x + 0)[1])
+    assert f(np.ones(1)).dtype == jnp.float32
+    with jax.enable_x64(True):
+        assert f(np.ones(1)).dtype == jnp.float64
+    with jax.default_matmul_precision("highest"):
+        f(np.ones(1))
+    assert precisions == [None, None, "highest"]
+
+
+@pytest.mark.parametrize(
+    "outer", [cx.jit, jax.jit, lambda f: lambda: jax.lax.fori_loop(0, 1, lambda *_: f(), None)]
+)
+def test_concrete_arguments_under_an_outer_trace(outer):
+    counter, one = Counter(), jnp.int32(1)
+    counter.add(one)
+    outer(lambda: (counter.add(one), counter.add(one), None)[2])()
+    assert counter.add(one) == 4
+
+
+def test_a_closure_over_an_outer_tracer_is_not_reused():
+    box = []
+    inner = cx.jit(lambda: box[-1] * 2)
+    assert [jax.jit(lambda x: (box.append(x), inner())[1])(x) for x in (1, 2)] == [2, 4]
+
+
+def test_debug_nans_does_not_destroy_a_cell():
+    c = cx.Cell(1.0)
+    step = cx.jit(lambda x: c.set(c[...] * jnp.log(x)))
+    step(np.e)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        step(-1.0)
+    assert c[...] == pytest.approx(1)
+
+
+def test_disable_jit_calls_the_function():
+    c = cx.Cell(1.0)
+    layers = cx.LayerScan(lambda: Dense(cx.Rng(0)), 2)
+    with jax.disable_jit():
+        assert cx.jit(lambda x: float(c.swap(x)))(2.0) == 1.0
+        y = layers(X)
+    assert c[...] == 2
+    assert_close(y, layers(X))
+
+
+def test_without_donation_a_failed_call_changes_nothing():
+    def fail(x):
+        raise OSError("disk")
+
+    c = cx.Cell(jnp.ones(4))
+    step = cx.jit(
+        lambda: c.set(jax.pure_callback(fail, jax.ShapeDtypeStruct((4,), c.dtype), c[...])),
+        donate=False,
+    )
+    with pytest.raises(Exception, match="disk"):
+        step()
+    assert c[...].tolist() == [1] * 4
+
+
+def test_dropped_models_are_freed_without_the_collector():
+    step, keeper = cx.jit(lambda keeper, m, w: m(X).sum() * w[...]), Counter()
+    m, w, counter = build(Dense), cx.Param(1.0), Counter()
+    step(keeper, m, w), counter.add()
+    gc.collect()
+    refs = [weakref.ref(x) for x in (m, m.linear.weight, w, counter, counter.count)]
+    buffers = [
+        weakref.ref(private_jax.held_array(c._ref)) for c in (m.linear.weight, counter.count)
+    ]
+    gc.disable()
+    try:
+        del m, w, counter
+        assert [ref() for ref in refs] == [None] * 5
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [ref() is None for ref in buffers] == [True, True]
+    assert not keeper._cx_traces
+
+
+def test_a_dropped_function_leaves_no_trace_in_a_model():
+    m = build(Dense)
+    cx.jit(lambda m: m(X))(m)
+    gc.collect()
+    assert not m._cx_traces
+
+
+def test_sharded_data_needs_cells_on_its_mesh():
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    x = jax.device_put(normal(8), jax.NamedSharding(mesh, jax.P("data")))
+    outside = cx.State(jnp.zeros(8))
+    with pytest.raises(ValueError, match=r"State \(created at.*set_mesh"):
+        cx.jit(outside.addupdate)(x)
+    assert not outside[...].any()
+    zeros = jnp.zeros(8)
+    with jax.set_mesh(mesh):
+        inside, rng = cx.State(zeros), cx.Rng(0)
+    sharding, step = inside.sharding, cx.jit(lambda x: (inside.addupdate(x), rng()))
+    step(x), step(x)
+    inside[...] += x
+    assert sharding.is_fully_replicated and sharding.num_devices == 8
+    assert inside.sharding == sharding
+    assert_close(inside[...], 3 * normal(8))
+
+
+def test_a_cell_stays_on_its_device():
+    device = jax.devices()[3]
+    c = cx.Cell(jax.device_put(jnp.zeros(2), device))
+    for cell in (cx.Cell(jnp.zeros(2)), c):
+        cx.jit(cell.addupdate)(1.0)
+    c[...] = jax.device_put(c[...] + 1, jax.devices()[0])
+    assert c.sharding.device_set == {device} and c[0] == 2

@@ -1,0 +1,111 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, bytes_of, normal
+
+import cellax as cx
+
+X = np.asarray(normal(2, 5, 3), np.float64) * 3 + 1
+
+
+def randomised(layer):
+    for seed, param in enumerate(cx.cells(layer, cx.Param).values()):
+        param[...] = normal(*param.shape, seed=seed)
+    return layer, *map(np.asarray, cx.cells(layer, cx.Param).values())
+
+
+def test_names_and_layouts_are_pytorchs():
+    rng = cx.Rng(0)
+    layers = [
+        cx.nn.Linear(3, 2, rng=rng),
+        cx.nn.Embed(7, 3, rng=rng),
+        cx.nn.LayerNorm(3),
+        cx.nn.RMSNorm(3),
+        cx.nn.BatchNorm(3),
+    ]
+    assert [{p: c.shape for p, c in cx.cells(layer).items()} for layer in layers] == [
+        {"weight": (2, 3), "bias": (2,)},
+        {"weight": (7, 3)},
+        {"weight": (3,), "bias": (3,)},
+        {"weight": (3,)},
+        {
+            "weight": (3,),
+            "bias": (3,),
+            "running_mean": (3,),
+            "running_var": (3,),
+            "num_batches_tracked": (),
+        },
+    ]
+
+
+def test_linear():
+    layer, weight, bias = randomised(cx.nn.Linear(3, 2, rng=cx.Rng(0)))
+    assert_close((layer(X), layer(X[0, 0])), (X @ weight.T + bias, weight @ X[0, 0] + bias))
+    assert cx.nn.Linear(3, 2, rng=cx.Rng(0), bias=False)(np.zeros(3)).tolist() == [0, 0]
+    assert np.std(cx.nn.Linear(400, 100, rng=cx.Rng(0)).weight[...]) == pytest.approx(
+        1200**-0.5, rel=0.02
+    )
+    lecun = cx.nn.Linear(400, 100, rng=cx.Rng(0), weight_init=jax.nn.initializers.lecun_normal())
+    assert np.std(lecun.weight[...]) == pytest.approx(400**-0.5, rel=0.02)
+
+
+def test_embed():
+    layer, weight = randomised(cx.nn.Embed(7, 3, rng=cx.Rng(0)))
+    assert_close(layer([[1, 6], [0, 1]]), weight[[[1, 6], [0, 1]]])
+    assert np.isnan(layer([7, -1])).all()
+
+
+def test_layer_and_rms_norm():
+    layer, weight, bias = randomised(cx.nn.LayerNorm(3))
+    assert_close(
+        layer(X),
+        (X - X.mean(-1, keepdims=True)) / np.sqrt(X.var(-1, keepdims=True) + 1e-5) * weight + bias,
+    )
+    layer, weight = randomised(cx.nn.RMSNorm(3, eps=0.1))
+    assert_close(layer(X), X / np.sqrt((X**2).mean(-1, keepdims=True) + 0.1) * weight)
+    assert not cx.cells(cx.nn.LayerNorm(3, affine=False))
+
+
+def test_norms_do_not_overflow_in_float16():
+    x = jnp.array([[300.0, -300.0], [-300.0, 300.0]], jnp.float16)
+    for y in (cx.nn.LayerNorm(2)(x), cx.nn.RMSNorm(2)(x), cx.nn.BatchNorm(2)(x, train=True)):
+        assert y.dtype == jnp.float16 and y.tolist() == [[1, -1], [-1, 1]]
+
+
+def test_batch_norm():
+    layer, weight, bias = randomised(cx.nn.BatchNorm(3))
+    rows = X.reshape(-1, 3)
+    assert_close(
+        layer(X, train=True), (X - rows.mean(0)) / np.sqrt(rows.var(0) + 1e-5) * weight + bias
+    )
+    mean, variance, before = 0.1 * rows.mean(0), 0.9 + 0.1 * rows.var(0, ddof=1), bytes_of(layer)
+    assert_close(layer(X, train=False), (X - mean) / np.sqrt(variance + 1e-5) * weight + bias)
+    assert bytes_of(layer) == before and layer.num_batches_tracked[...] == 1
+
+
+def test_dropout():
+    layer, x = cx.nn.Dropout(0.25, rng=cx.Rng(0)), jnp.ones(10_000)
+    a, b = layer(x, train=True), layer(x, train=True)
+    assert np.unique(a) == pytest.approx([0, 4 / 3]) and a.mean() == pytest.approx(1, abs=0.03)
+    assert (a != b).any()
+    before = bytes_of(layer)
+    assert (layer(x, train=False) == 1).all() and bytes_of(layer) == before
+    assert not cx.grad(lambda x: cx.nn.Dropout(1, rng=cx.Rng(0))(x, train=True).sum())(x).any()
+
+
+def test_misuse_is_explained():
+    rng = cx.Rng(0)
+    for call, message in [
+        (lambda: cx.nn.Linear(3, 2, rng=jax.random.key(0)), r"cx\.Rng"),
+        (lambda: cx.nn.Linear(0, 2, rng=rng), "in_features"),
+        (lambda: cx.nn.Linear(4, 2, rng=rng)(X), r"4 features.*\(2, 5, 3\)"),
+        (lambda: cx.nn.LayerNorm(1)(X), "1 features"),
+        (lambda: cx.nn.Embed(3, 2, rng=rng)(X), "integer ids"),
+        (lambda: cx.nn.BatchNorm(3)(X[0, 0], train=True), "two or more rows"),
+        (lambda: cx.nn.BatchNorm(3, momentum=2), "momentum"),
+        (lambda: cx.nn.Dropout(1.5, rng=rng), "rate"),
+        (lambda: cx.jit(cx.nn.Dropout(0.5, rng=rng))(X, train=True), "static_argnames"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

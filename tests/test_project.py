@@ -1,0 +1,47 @@
+"""The layout, the public names, the docs and the installed package."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import cellax as cx
+
+ROOT = Path(__file__).parent.parent
+SOURCES = sorted((ROOT / "src/cellax").glob("*/*.py"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LEVELS = {"util": 0, "core": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
+
+
+def test_imports_run_downwards():
+    for source in SOURCES:
+        own = source.parent.name
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("cellax"):
+                other = node.module.split(".")[1]
+                assert other == own or LEVELS[other] < LEVELS[own], (source, node.module)
+
+
+def test_private_parts_of_jax_stay_in_one_file():
+    private = re.compile(r"jax\._src|\._refs\._buf|\._replace_with|\._lowering|\._base_array")
+    assert [s.name for s in SOURCES if private.search(s.read_text())] == ["private_jax.py"]
+
+
+@pytest.mark.parametrize("module", [cx, cx.nn])
+def test_each_public_name_is_documented(module):
+    manual = "".join(page.read_text() for page in PAGES)
+    for name in module.__all__:
+        assert getattr(module, name).__doc__ and re.search(rf"`(cx\.|cellax\.)?{name}\b", manual), (
+            name
+        )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(), {"__name__": "__main__"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        exec(compile(block, page.name, "exec"), namespace)
+    for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
+        assert (page.parent / link).exists(), link
