@@ -90,7 +90,7 @@ def small_step(width: int, goal: float) -> bool:
     steps = {"cellax": with_cellax(*problem), "by hand": by_hand(*problem)}
     losses = [[step() for _ in range(5)] for step in steps.values()]
     np.testing.assert_allclose(*losses, rtol=1e-4)
-    times = race(steps, calls=6400 // width)
+    times = race(steps, calls=3200 // width, rounds=201)
     return times.report(f"A step at width {width}", "cellax", "by hand", goal)
 
 

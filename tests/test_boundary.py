@@ -175,9 +175,7 @@ def test_jax_vmap_over_a_write_raises():
     assert rng() == cx.Rng(0)()
 
 
-@pytest.mark.parametrize(
-    "part", ["replace_buffer", "scan_counts", "text_tells_all", "trace_settings"]
-)
+@pytest.mark.parametrize("part", ["buffer_slot", "scan_counts", "text_tells_all", "trace_settings"])
 def test_a_changed_private_part_of_jax_is_reported(monkeypatch, part):
     monkeypatch.setattr(private_jax, part, lambda *_: None)
     with pytest.raises(RuntimeError, match=r"tested with: 0\.10\.2"):

@@ -3,6 +3,7 @@
 import collections
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 from cellax.core import discharge, private_jax, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.cell import describe_ref
-from cellax.core.private_jax import replace_buffer
 
 _SHARED_PROGRAMS = 256
 _LONGEST_SHARED_TEXT = 2**24  # Longer means large constants, which sharing would keep alive.
@@ -24,29 +24,29 @@ class Executable:
     """A program bound to its refs' buffers. A call returns the output arrays."""
 
     def __init__(self, program: Program, arrays: Arrays, *, donate: bool) -> None:
-        # The buffers keep their identity for good: a write swaps what is inside them.
-        buffers = _buffers(program)
-        consts = [c if isinstance(c, jax.Array) else _on_device(c) for c in program.consts]
+        buffers, slots = _buffers(program), [private_jax.buffer_slot(ref) for ref in program.refs]
         self._refs = program.refs
-        self._inputs = (*buffers, *consts)
-        self._written = tuple(buffers[i] for i in program.written)
-        self._count = len(self._written)
+        self._consts = [c if isinstance(c, jax.Array) else _on_device(c) for c in program.consts]
+        self._sources = _columns(slots)
+        self._targets = _columns([slots[i] for i in _output_order(program)])
         donate = donate and not private_jax.checks_values()
         jitted = _jit(program, [buffer.sharding for buffer in buffers], donate)
         try:
-            self._run = _reuse(jitted, (*self._inputs, *arrays), len(buffers))
+            self._run = _reuse(jitted, (*buffers, *self._consts, *arrays), len(buffers))
         except Exception as error:
             self._explain(error)
             raise
 
     def __call__(self, arrays: Arrays) -> list[Any]:
+        inputs = (*map(getattr, *self._sources), *self._consts, *arrays)
+        # Lazy, so that the call and the commit happen within one C function.
+        results = itertools.chain.from_iterable(itertools.starmap(self._run, (inputs,)))
         try:
-            results = self._run(*self._inputs, *arrays)
+            _exhaust(map(setattr, *self._targets, results))
+            return list(results)
         except Exception as error:
             self._explain(error)
             raise
-        _exhaust(map(replace_buffer, self._written, results))
-        return results[self._count :]
 
     def _explain(self, error: Exception) -> None:
         if self._refs and isinstance(error, ValueError) and "device" in str(error):
@@ -67,7 +67,16 @@ def temporary_bytes(program: Program, arrays: Arrays) -> int:
 
 
 def _buffers(program: Program) -> list[jax.Array]:
-    return [private_jax.buffer_of(private_jax.held_array(ref)) for ref in program.refs]
+    return [getattr(*private_jax.buffer_slot(ref)) for ref in program.refs]
+
+
+def _columns(slots: list[tuple[Any, str]]) -> tuple[list[Any], list[str]]:
+    return [holder for holder, _ in slots], [name for _, name in slots]
+
+
+def _output_order(program: Program) -> list[int]:
+    """The written refs, small ones first: XLA's CPU runtime then keeps its threads busier."""
+    return sorted(program.written, key=lambda i: program.refs[i].size)
 
 
 def _on_device(const: Any) -> jax.Array:
@@ -75,12 +84,12 @@ def _on_device(const: Any) -> jax.Array:
 
 
 def _jit(program: Program, shardings: Sequence[Any], donate: bool) -> Any:
+    written = _output_order(program)
     # No closure over the program: a shared executable must not keep one model's refs alive.
-    flat: Any = functools.partial(_run_on_buffers, program.jaxpr, len(shardings), program.written)
+    flat: Any = functools.partial(_run_on_buffers, program.jaxpr, len(shardings), written)
     flat.__name__ = program.name
     options: dict[str, Any] = {
-        "out_shardings": [shardings[i] for i in program.written]
-        + [None] * len(program.output_types)
+        "out_shardings": [shardings[i] for i in written] + [None] * len(program.output_types)
     }
     if len(set(shardings)) == 1 and shardings[0].num_devices == 1:
         # Else a result that is fed back in, now committed to the device, would compile again.

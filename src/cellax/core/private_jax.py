@@ -26,8 +26,6 @@ try:
     ConcreteArray: Any = array.ArrayImpl
     is_eager: Callable[[], bool] = core.trace_state_clean
     trace_settings: Callable[[], Any] = config.trace_context
-    # A C function, so that mapping it over many buffers runs no Python in between.
-    replace_buffer: Callable[[jax.Array, jax.Array], None] = ConcreteArray._replace_with
     _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
 except (ImportError, AttributeError) as error:
     raise ImportError(_unsupported(f"a private name ({error})")) from error
@@ -45,6 +43,12 @@ def checks_values() -> bool:
 def held_array(ref: Any) -> jax.Array:
     """The array inside a concrete ref. It goes stale at the next donation: never hand it out."""
     return ref._refs._buf
+
+
+def buffer_slot(ref: Any) -> tuple[Any, str]:
+    """The object and attribute that hold a concrete ref's bits, for `getattr` and `setattr`."""
+    held = held_array(ref)
+    return (held, "_base_array") if hasattr(held, "_base_array") else (ref._refs, "_buf")
 
 
 def buffer_of(value: jax.Array) -> jax.Array:
@@ -145,8 +149,8 @@ def _replacing_works() -> bool:
     old, new = jax.device_put([np.int32(0), np.int32(1)], jax.local_devices()[0])
     aval = types.AbstractRef(jax.typeof(old))
     ref = core.Ref(aval, core.ArrayRefImpl(aval, old))
-    replace_buffer(held_array(ref), new)
-    return held_array(ref) is old and int(np.asarray(old)) == 1
+    setattr(*buffer_slot(ref), new)
+    return held_array(ref) is new and ref.unsafe_buffer_pointer() == new.unsafe_buffer_pointer()
 
 
 def _equations_work() -> bool:

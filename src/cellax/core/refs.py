@@ -119,8 +119,7 @@ def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
 
 def adopt(ref: Ref, value: jax.Array) -> None:
     """Makes `value`, which nobody else may hold, the ref's buffer."""
-    held = private_jax.held_array(ref)
-    private_jax.replace_buffer(private_jax.buffer_of(held), private_jax.buffer_of(value))
+    setattr(*private_jax.buffer_slot(ref), private_jax.buffer_of(value))
 
 
 def _stop_gradient(value: jax.Array) -> jax.Array:
