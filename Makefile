@@ -16,8 +16,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.examples
-	$(BIN)/python benchmarks/core.py
+bench: $(VENV)/.bench
+	status=0; for name in core memory; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -108,9 +108,9 @@ def estimate_advantages(values: jax.Array, steps: dict[str, jax.Array]) -> jax.A
     return cx.scan(back, jnp.zeros_like(values[0]), (errors, steps["done"]), reverse=True)[1]
 
 
-def rollouts(agent: Agent, envs: Any, seed: int) -> Any:
+def rollouts(agent: Any, envs: Any, seed: int) -> Any:
     """Yields the arguments of `Agent.learn` for ever."""
-    obs, done = envs.reset(seed=seed)[0], np.zeros(ENVS, bool)
+    obs, done = envs.reset(seed=seed)[0], np.zeros(envs.num_envs, bool)
     while True:
         seen, actions, steps = [obs], [], []
         for _ in range(HORIZON):
@@ -123,22 +123,22 @@ def rollouts(agent: Agent, envs: Any, seed: int) -> Any:
         yield np.stack(seen), np.stack(actions), jax.tree.map(lambda *x: np.stack(x), *steps)
 
 
-def evaluate(agent: Agent, envs: Any, seed: int) -> float:
-    """The mean return of one episode in each of `envs`, taking the best actions."""
+def returns_of(agent: Any, envs: Any, seed: int) -> Any:
+    """The return of one episode in each of `envs`, taking the best actions."""
     obs, total, playing = envs.reset(seed=seed)[0], 0.0, np.ones(envs.num_envs, bool)
     while playing.any():
         actions = np.asarray(agent.act(obs, explore=False)) + envs.single_action_space.start
         obs, reward, terminal, cut, _ = envs.step(actions)
         total, playing = total + reward * playing, playing & ~(terminal | cut)
-    return float(np.mean(total))
+    return total
 
 
-def make_task(name: str) -> tuple[Any, Any, float]:
+def make_task(name: str, agents: int = 1) -> tuple[Any, Any, float]:
     """Environments to train in, 20 to evaluate in, and the return that counts as solved."""
     try:
         spec = gym.spec(name) if ":" not in name else gym.make(name).spec
-        limit = spec.max_episode_steps or 10_000
-        train, test = (gym.make_vec(spec, n, "sync", max_episode_steps=limit) for n in (ENVS, 20))
+        limit, sizes = spec.max_episode_steps or 10_000, (agents * ENVS, agents * 20)
+        train, test = (gym.make_vec(spec, n, "sync", max_episode_steps=limit) for n in sizes)
     except (gym.error.Error, ImportError) as error:
         sys.exit(f"Cannot make {name}: {error}")
     obs, actions = train.single_observation_space, train.single_action_space
@@ -159,14 +159,14 @@ def main() -> int:
 
     train, test, goal = make_task(args.env)
     agent = Agent(train.single_observation_space.shape[0], train.single_action_space.n, args.seed)
-    curve, steps = [(0, evaluate(agent, test, args.seed + ENVS))], 0
+    curve, steps = [(0, returns_of(agent, test, args.seed + ENVS).mean())], 0
     with tqdm(total=args.steps, unit="step", unit_scale=True) as bar:
         for rollout in rollouts(agent, train, args.seed):
             if curve[-1][1] >= goal or steps >= args.steps:
                 break
             loss = agent.learn(*rollout)
             steps += ENVS * HORIZON
-            curve.append((steps, evaluate(agent, test, args.seed + steps)))
+            curve.append((steps, returns_of(agent, test, args.seed + steps).mean()))
             bar.set_postfix(loss=float(loss), mean_return=curve[-1][1], refresh=False)
             bar.update(ENVS * HORIZON)
 

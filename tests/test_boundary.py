@@ -85,7 +85,7 @@ def test_a_custom_rule_function_that_touches_a_cell_is_refused(kind, transform):
 def test_a_rule_that_touches_a_cell_is_refused(kind):
     calls = cx.State(0)
     f = doubled_gradient(kind, lambda x: x, lambda: calls.addupdate(1))
-    with pytest.raises(TypeError, match=r"custom derivative rule uses State"):
+    with pytest.raises(TypeError, match=r"custom derivative rule .* uses State"):
         cx.grad(lambda x: (calls.addupdate(1), f(x))[1])(1.0)
     assert calls[...] == 0
 

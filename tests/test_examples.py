@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,3 +34,16 @@ def test_an_unsolved_task_fails_by_its_own_threshold(tmp_path):
 def test_an_unfit_task_is_explained(tmp_path, env, message):
     result = run("actor_critic.py", tmp_path, "--env", env)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_an_ensemble_trains_its_seeds_apart(tmp_path):
+    result = run("ensemble.py", tmp_path, "--seeds", "2", "--steps", "6000")
+    best = [float(score) for score in result.stdout.split("[")[-1].strip("]\n").split()]
+    assert len(set(best)) == 2 and min(best) > 50, result.stderr
+
+
+def test_the_posterior_fits_its_budget_and_the_held_out_years(tmp_path):
+    result = run("posterior.py", tmp_path, "--samples", "400")
+    used, needed, error = map(float, re.findall(r"([\d.]+) (?:MiB|ppm)", result.stdout))
+    assert used <= 64 < needed / 10 and error < 2, result.stderr
+    assert (tmp_path / "posterior.png").exists()

@@ -268,14 +268,14 @@ def test_dropped_models_are_freed_without_the_collector():
         gc.enable()
     gc.collect()
     assert [ref() is None for ref in buffers] == [True, True]
-    assert not keeper._cx_traces
+    assert not keeper._cx_memo
 
 
 def test_a_dropped_function_leaves_no_trace_in_a_model():
     m = build(Dense)
     cx.jit(lambda m: m(X))(m)
     gc.collect()
-    assert not m._cx_traces
+    assert not m._cx_memo
 
 
 def test_sharded_data_needs_cells_on_its_mesh():
@@ -303,3 +303,22 @@ def test_a_cell_stays_on_its_device():
         cx.jit(cell.addupdate)(1.0)
     c[...] = jax.device_put(c[...] + 1, jax.devices()[0])
     assert c.sharding.device_set == {device} and c[0] == 2
+
+
+def test_a_static_dataclass_with_its_own_equality():
+    class Scaled(Settings):
+        def __init__(self, scale):
+            vars(self).update(value=0, scale=scale)
+
+        def __eq__(self, other):
+            return self.scale == other.scale
+
+        __hash__ = Settings.__hash__
+
+    f = cx.jit(lambda settings: settings.scale, static_argnums=0)
+    assert (f(Scaled(2)), f(Scaled(3))) == (2, 3)
+
+
+def test_an_inner_jax_jit_with_shardings():
+    c = cx.Param(2.0)
+    assert cx.jit(jax.jit(lambda x: x * c[...], out_shardings=c.sharding))(3.0) == 6

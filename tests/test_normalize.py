@@ -192,3 +192,10 @@ def test_bad_shapes_raise():
             call(jnp.ones((3, 2)))
     with pytest.raises(ValueError, match="mask"):
         norm.update(jnp.ones((4, 3)), jnp.ones(5))
+
+
+@pytest.mark.parametrize(("impl", "expected"), [("meanstd", (2, 0.8165)), ("perc", (1.1, 1.8))])
+def test_a_wide_batch_leaves_no_trace_at_rate_one(impl, expected):
+    norm = cx.Normalize(impl, rate=1)
+    norm.update([-1e6, 3e6])
+    assert_close(norm([1, 2, 3], True), expected, 1e-4)

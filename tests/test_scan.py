@@ -176,6 +176,7 @@ def test_stack_of_and_unstack_copy_but_keep_ties_and_shared_cells():
         (lambda i: Bag(f=(jnp.sin, jnp.cos)[i]), r"'inner.f"),
         (lambda i: Bag(f=(lambda x: x + 1, lambda x: x + 2)[i]), r"'inner.f'"),
         (lambda i: Bag(f=lambda x: x + i), r"'inner.f.i'"),
+        (lambda i: Bag(ops=dict.fromkeys(("ab", "ba")[i])), r"'inner.ops'"),
         (lambda i: Bag(items=[0] * i), r"'inner.items'"),
         (lambda i: Bag(a=(w := cx.Param(1.0)), b=cx.Param(1.0) if i else w), r"'inner.b'.*tied"),
         (lambda i: Bag(a=(w := cx.Param(1.0)), b=w if i else cx.Param(1.0)), "several places"),
@@ -239,7 +240,7 @@ def test_misuse_is_explained_and_changes_nothing():
             r"xs\[0\] has 2, but xs\[1\] has 3",
         ),
         (lambda: cx.scan(lambda c, x: (c, x), 0, stack, length=3), "has 3, but xs has 2"),
-        (lambda: cx.scan(lambda c, x: (c, x), 0), "Nothing in xs"),
+        (lambda: cx.scan(lambda c, x: (c, x), 0), "No argument has an axis"),
         (lambda: cx.scan(lambda c, x: (c, x), 0, [1, 2]), "no axis"),
         (lambda: cx.scan(lambda c, x: (c, x), 0, stack.unstack()), "Stack.of"),
         (lambda: cx.scan(lambda c, m: m.w.swap(2), 0.0, stack), "pair"),
@@ -262,3 +263,20 @@ def test_misuse_is_explained_and_changes_nothing():
         with pytest.raises((TypeError, ValueError, AttributeError), match=message):
             call()
     assert bytes_of(stack) == before
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype"), [(0.0, jnp.bfloat16), (0, jnp.uint8), (0, jnp.float16)]
+)
+def test_a_python_number_in_the_carry_takes_the_dtype_of_the_steps(first, dtype):
+    total = cx.scan(lambda c, x: (c + x, None), first, jnp.ones(3, dtype))[0]
+    assert total == 3 and total.dtype == dtype
+
+
+def test_a_list_from_a_module_serves_as_a_carry():
+    assert cx.scan(lambda c, _: ([c[0] + 1], None), Bag(first=[0]).first, length=2)[0] == [2]
+
+
+def test_a_path_into_a_stack_never_gives_a_module_with_stacked_cells():
+    stack = cx.Stack(lambda: Bag(parts=[Dense(cx.Rng(0))]), 3)
+    assert type(stack.parts[0]) is cx.Stack and stack.parts[0] is stack.parts[0]

@@ -122,3 +122,12 @@ def test_bad_options_raise(options):
 def test_a_source_without_cells_raises():
     with pytest.raises(ValueError, match=r"cx\.wrap"):
         cx.SlowModel({"w": jnp.ones(2)})
+
+
+def test_its_flat_state_goes_back_when_the_source_has_ties():
+    w = cx.Param(1.0)
+    slow = cx.SlowModel(Bag(a=w, b=w, rng=cx.Rng(0)), every=2)
+    before = state_of(slow)
+    slow.update()
+    cx.write(slow, before)
+    assert_close(state_of(slow), before)

@@ -254,3 +254,37 @@ def test_a_copy_rebinds_methods(make, copier):
     twin = COPIERS[copier](m)
     m.w[...] = 2
     assert (m.f(), twin.f()) == (2, 1)
+
+
+@pytest.mark.parametrize("sample", [Tied, lambda rng: cx.LayerScan(lambda: Tied(rng), 2)])
+def test_a_snapshot_is_an_ordinary_pytree(sample):
+    m = build(sample)
+    expected = cx.grad(lambda: m(X).sum(), wrt=m)()["encode"]
+    assert_close(jax.jit(jax.grad(lambda s: s(X).sum()))(cx.read(m)).encode, expected)
+    assert not cx.grad(lambda: jax.lax.stop_gradient(cx.read(m))(X).sum(), wrt=m)()["encode"].any()
+    pair = jax.tree.map(lambda a, b: jnp.stack([a, 0 * b]), cx.read(m), cx.read(m))
+    assert_close(jax.vmap(lambda s: s(X))(pair), jnp.stack([m(X), 0 * X]))
+    assert_close(jax.device_get(cx.read(m))(X), m(X))
+    again = cx.wrap(cx.read(m))
+    assert list(cx.cells(again)) == ["encode"]
+    assert_close(again(X), m(X))
+
+
+@pytest.mark.parametrize("wrapper", [jax.jit, jax.checkpoint, jax.tree_util.Partial])
+def test_a_module_behind_a_wrapper_of_jax_is_listed_and_not_shared_by_a_copy(wrapper):
+    m = Bag(layer=wrapper(build(Tied)))
+    assert list(cx.cells(m)) == ["layer.encode"]
+    with pytest.raises(TypeError, match="through 'layer"):
+        cx.SlowModel(m)
+
+
+net = Bag(w=cx.Param(1.0))
+
+
+def test_an_attribute_named_like_a_global_is_no_closure():
+    assert cx.read(Bag(net=net, get=lambda agent: agent.net)).net.w == 1
+
+
+def test_write_does_not_drop_a_value_for_a_plain_array():
+    with pytest.raises(ValueError, match=r"no cell: \['table'\]"):
+        cx.write(Bag(w=cx.Param(1.0), table=jnp.ones(2)), {"w": 2.0, "table": jnp.zeros(2)})

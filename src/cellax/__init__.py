@@ -13,8 +13,11 @@ from cellax.transforms.grad import grad, value_and_grad
 from cellax.transforms.inspect import inspect
 from cellax.transforms.jit import jit
 from cellax.transforms.layer_scan import LayerScan
+from cellax.transforms.lmap import lmap
 from cellax.transforms.pure import pure
 from cellax.transforms.scan import scan
+from cellax.transforms.smap import smap
+from cellax.transforms.vmap import vmap
 
 __all__ = [
     "Cell",
@@ -32,11 +35,14 @@ __all__ = [
     "grad",
     "inspect",
     "jit",
+    "lmap",
     "nn",
     "pure",
     "read",
     "scan",
+    "smap",
     "value_and_grad",
+    "vmap",
     "wrap",
     "write",
 ]

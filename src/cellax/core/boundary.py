@@ -4,7 +4,7 @@ Every transform traces its function here, applies JAX's transform to the program
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -43,10 +43,12 @@ def trace(
     types: Sequence[Any],
     stand_ins: Sequence[tuple[Cell, Any]] = (),
     name: str = "fn",
+    axes: Sequence[tuple[Hashable, int]] = (),
 ) -> Program:
     """Traces `fn(arrays, stand_in_cells)` once, for arrays of the given types. Runs nothing.
 
     A stand-in is a cell like the given one but of the given type, whose value is left open.
+    `axes` are the names and sizes that collectives in `fn` may use.
     """
     private_jax.verify()
     skeletons = []
@@ -64,7 +66,7 @@ def trace(
     flat.__name__ = flat.__qualname__ = name
     slots = [jax.ref.AbstractRef(aval, kind=cell._kind) for cell, aval in stand_ins]
     with scope.tracing() as traced:
-        closed = jax.make_jaxpr(flat)(slots, list(types))
+        closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
         _refuse_kept_cells(traced, skeletons[0], name)
 
     closed_over = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))

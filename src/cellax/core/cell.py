@@ -38,7 +38,11 @@ class Cell(Opaque):
     """
 
     _kind: str | None = None
+    _merge: str | None = None
+    _rollback = True
     _name: str | None = None
+    # For each leading axis that a Stack gave it: how many parts of its path lie within a member.
+    _member_depths: tuple[int, ...] = ()
     _ref: refs.Ref | None
     _aval: Any
     _ended: str
@@ -181,10 +185,18 @@ class Cell(Opaque):
         twin = object.__new__(type(self))
         vars(twin).update(self._options())
         twin._bind(ref, stand_in=stand_in)
+        twin._member_depths = self._member_depths[max(self.ndim - twin.ndim, 0) :]
         return twin
 
     def _holding(self, value: jax.Array) -> Self:
         return self._like(refs.create(value, self._kind))
+
+    def _member_path(self, path: str, index: tuple[int, ...]) -> str:
+        """The path that one member's cell would have if the stacks were lists."""
+        parts = path.split(".") if path else []
+        for number, depth in reversed(list(zip(index, self._member_depths, strict=True))):
+            parts.insert(max(len(path.split(".")) - depth, 0) if path else 0, str(number))
+        return ".".join(parts)
 
     def _options(self) -> dict[str, Any]:
         return {name: v for name, v in attributes(self).items() if name not in _NOT_COPIED}
@@ -203,7 +215,8 @@ class Cell(Opaque):
             raise RuntimeError(f"{self._describe()} {self._ended}.")
         if current.differentiating:
             raise TypeError(
-                f"A custom derivative rule uses {self._describe()}. {CUSTOM_RULE_REMEDY}"
+                f"A custom derivative rule or a callback uses {self._describe()}. "
+                f"{CUSTOM_RULE_REMEDY}"
             )
         return self._ref
 
@@ -296,9 +309,24 @@ class Param(Cell):
 
 
 class State(Cell):
-    """A cell for statistics, counters and caches. Its first value and writes stop the gradient."""
+    """A cell for statistics, counters and caches. Its first value and writes stop the gradient.
+
+    Args:
+        value: The first value.
+        merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
+    """
 
     _kind = refs.NO_GRADIENT
+
+    def __init__(self, value: Any, *, merge: str | None = None) -> None:
+        if merge not in (None, "sum", "mean"):
+            raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
+        super().__init__(value)
+        if merge and not jnp.issubdtype(self.dtype, jnp.number):
+            raise TypeError(
+                f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
+            )
+        self._merge = merge
 
 
 class Rng(Cell):
@@ -316,7 +344,8 @@ class Rng(Cell):
 
     def __call__(self) -> jax.Array:
         kept, fresh = _split(self.get())
-        self.set(kept)
+        with refs.marked(refs.Use.DRAW):
+            self.set(kept)
         return fresh
 
 

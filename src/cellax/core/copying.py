@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from cellax.core import paths
+from cellax.core import paths, refs
 from cellax.core.cell import Cell, Narrowed
 from cellax.core.frozen import DICTS, LISTS, FrozenDict
 from cellax.core.opaque import Composite
@@ -38,6 +38,7 @@ class _Copier:
     def __init__(self, new_leaf: Callable[[str, Any], Any]) -> None:
         self.new_leaf = new_leaf
         self.twins: dict[int, Any] = {}
+        self.depth = 0
 
     def copy(self, node: Any, path: str) -> Any:
         if isinstance(node, Composite):
@@ -60,6 +61,11 @@ class _Copier:
         if isinstance(node, Cell):
             return self.new_leaf(path, node)
         children, structure = paths.pytree_level(node)
+        if children is None and self.depth and refs.is_array(node):
+            # Within a module, one array in two places stands for a tie.
+            if id(node) not in self.twins:
+                self.twins[id(node)] = self.new_leaf(path, node)
+            return self.twins[id(node)]
         if children is None:
             return self.new_leaf(path, node)
         return structure.unflatten([self.copy(v, paths.join(path, name)) for name, v in children])
@@ -69,9 +75,11 @@ class _Copier:
             # Made before its attributes, for a bound method among them leads back here.
             twin = self.twins[id(node)] = Composite.__new__(type(node))
             passed_through = node._cx_parts().get("")
+            self.depth += 1
             state = {
                 name: self.copy(value, path if value is passed_through else paths.join(path, name))
                 for name, value in node.__getstate__().items()
             }
+            self.depth -= 1
             twin.__setstate__(state)
         return self.twins[id(node)]

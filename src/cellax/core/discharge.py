@@ -82,10 +82,16 @@ def _fill(boxes: Sequence[_Box], values: Values) -> None:
 
 
 def _jit(eqn: JaxprEqn, operands: Values) -> Values:
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
-        return _with_refs(eqn, operands)
-    return _evaluate(eqn.params["jaxpr"], operands)
+    def placed(values: Values, shardings: Values) -> list[Any]:
+        return [
+            lax.with_sharding_constraint(x, s)
+            if isinstance(s, jax.sharding.Sharding) and not isinstance(x, _Box)
+            else x
+            for x, s in zip(values, shardings, strict=True)
+        ]
+
+    results = _evaluate(eqn.params["jaxpr"], placed(operands, eqn.params["in_shardings"]))
+    return placed(results, eqn.params["out_shardings"])
 
 
 def _cond(eqn: JaxprEqn, operands: Values) -> Values:

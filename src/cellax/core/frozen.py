@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from cellax.core.opaque import is_opaque
+
 WHY_FROZEN = (
     "A module is frozen once __init__ returns, since a compiled step would not see the change. "
     "Keep what changes in a cell, and pass modes such as train=True as arguments."
@@ -68,3 +70,19 @@ def freeze(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> Any:
         value = np.array(value)
         value.flags.writeable = False
     return value
+
+
+def thaw(tree: Any) -> Any:
+    """`tree` with plain lists and dicts, which JAX tells from the read-only ones."""
+
+    def plain(node: Any) -> Any:
+        return (
+            thaw(list(node) if type(node) is FrozenList else dict(node))
+            if is_frozen(node)
+            else node
+        )
+
+    def is_frozen(node: Any) -> bool:
+        return type(node) in (FrozenList, FrozenDict)
+
+    return jax.tree.map(plain, tree, is_leaf=lambda node: is_frozen(node) or is_opaque(node))

@@ -3,9 +3,6 @@
 import types
 from typing import Any, NoReturn
 
-import jax
-import numpy as np
-
 from cellax.core import paths, refs
 from cellax.core.cell import Cell, Narrowed, type_text
 from cellax.core.opaque import Composite
@@ -38,8 +35,10 @@ class Match:
         elif isinstance(a, Cell):
             self._pair(a, b, path)
         elif refs.is_array(a):
-            if not _equal_arrays(a, b):
-                self._refuse(path, "one plain array", "another")
+            if not refs.same_bits(a, b):
+                self._refuse(
+                    path, "one plain array", "a traced one" if refs.is_traced(b) else "another"
+                )
         elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
                 self._refuse(path, a, b)
@@ -53,7 +52,7 @@ class Match:
 
     def _compare_parts(self, a: Any, b: Any, path: str) -> None:
         ours, theirs = paths.holdings(a), paths.holdings(b)
-        if isinstance(a, dict | Composite):
+        if isinstance(a, Composite):
             ours, theirs = (sorted(parts, key=lambda part: part[0]) for parts in (ours, theirs))
         names, other_names = ([name for name, _ in parts] for parts in (ours, theirs))
         if names != other_names:
@@ -64,6 +63,8 @@ class Match:
     def _pair(self, a: Cell, b: Cell, path: str) -> None:
         if type_text(a) != type_text(b):
             self._refuse(path, type_text(a), type_text(b), "Stack only members that are alike.")
+        if (a._merge, a._rollback) != (b._merge, b._rollback):
+            self._refuse(path, "one merge or rollback", "another", "Give them the same options.")
         if self.partners.setdefault(a, b) is not b:
             self._refuse(path, "a tied cell", "a separate one", "Tie the same cells in each.")
 
@@ -76,11 +77,3 @@ class Match:
             f"The members of a Stack differ at '{path}': member 0 has {first}, and member "
             f"{self.number} has {other}. {remedy}"
         )
-
-
-def _equal_arrays(a: Any, b: Any) -> bool:
-    if type_text(a) != type_text(b) or refs.is_traced(a):
-        return False
-    if refs.is_key(a.dtype):
-        a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()

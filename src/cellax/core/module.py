@@ -2,6 +2,7 @@
 
 import abc
 import inspect
+import types
 from typing import TYPE_CHECKING, Any, Self
 
 from cellax.core import paths
@@ -9,6 +10,7 @@ from cellax.core.cell import Cell, Param, type_text
 from cellax.core.copying import refuse_originals
 from cellax.core.frozen import WHY_FROZEN, freeze
 from cellax.core.opaque import Composite, attributes
+from cellax.core.snapshot import take_apart
 from cellax.core.tree import cells
 
 
@@ -77,11 +79,14 @@ class Module(Composite, metaclass=_Freezing):
             remedy = f"To write to the cell: self.{name}[...] = value." if is_cell else WHY_FROZEN
             raise AttributeError(f"Cannot change {type(self).__name__}.{name}. {remedy}")
 
+    def _cx_arrays(self) -> tuple[list[Any], Any] | None:
+        return take_apart(self) if hasattr(self, "_cx_frozen") else None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
         refuse_originals(twin, memo)
         # The copy of a `jax.jit` hides that it still calls the original function.
-        wrappers = {path: x for path, x in paths.leaves(self) if hasattr(x, "__wrapped__")}
+        wrappers = {name: x for name, x in attributes(self).items() if _is_foreign_wrapper(x)}
         refuse_originals(wrappers, memo)
         return twin
 
@@ -99,3 +104,7 @@ def _name_cells(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> None:
     elif not isinstance(value, Composite) and id(value) not in enclosing:
         for key, child in paths.branches(value) or ():
             _name_cells(child, paths.join(name, key), (*enclosing, id(value)))
+
+
+def _is_foreign_wrapper(value: Any) -> bool:
+    return hasattr(value, "__wrapped__") and not isinstance(value, Composite | types.MethodType)

@@ -34,11 +34,13 @@ class _Handle:
         return f"{type(self.target).__name__} at {self.identity:#x}"
 
 
-def _flatten(node: "Opaque") -> tuple[tuple[np.ndarray], _Handle]:
-    return (_PLACEHOLDER,), _Handle(node)
+def _flatten(node: "Opaque") -> tuple[Any, Any]:
+    return node._cx_arrays() or ((_PLACEHOLDER,), _Handle(node))
 
 
-def _unflatten(handle: _Handle, leaves: Any) -> "Opaque":
+def _unflatten(handle: Any, leaves: Any) -> "Opaque":
+    if not isinstance(handle, _Handle):
+        return handle.fill(leaves)
     (leaf,) = leaves
     if handle.target is None:
         raise RuntimeError("A cell outlived the transform that made it. Create it beforehand.")
@@ -59,16 +61,20 @@ class Opaque:
         super().__init_subclass__(**kwargs)
         jax.tree_util.register_pytree_node(cls, _flatten, _unflatten)
 
+    def _cx_arrays(self) -> tuple[list[Any], Any] | None:
+        """For a snapshot, which hides nothing: its arrays, and a template to `fill` with others."""
+        return None
+
 
 class Composite(Opaque):
     """An opaque object whose attributes our own tree functions do see."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cx_traces")
-    _cx_traces: dict[Any, Any]  # `jit` keeps its traces here, so that they go when this does.
+    __slots__ = ("__dict__", "__weakref__", "_cx_memo")
+    _cx_memo: dict[Any, Any]  # What is derived from this, such as traces, and goes with it.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        object.__setattr__(self, "_cx_traces", {})
+        object.__setattr__(self, "_cx_memo", {})
         return self
 
     def _cx_parts(self) -> dict[str, Any]:

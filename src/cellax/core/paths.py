@@ -1,5 +1,6 @@
 """Walking trees: the paths that name their leaves, and all else that they can reach."""
 
+import dis
 import functools
 import types
 from collections.abc import Iterator
@@ -33,9 +34,17 @@ def branches(node: Any) -> Branches | None:
         return [(str(key), child) for key, child in node.items()]
     if type(node) in LISTS or type(node) is tuple:
         return [(str(i), child) for i, child in enumerate(node)]
-    if type(node) is functools.partial and isinstance(node.func, Composite):
-        return [("", node.func)]
+    # A module stays in sight behind `functools.partial`, `jax.jit` and the like.
+    inner = node.func if isinstance(node, functools.partial) else _unwrapped(node)
+    if isinstance(inner, Composite):
+        return [("", inner)]
     return pytree_level(node)[0]
+
+
+def _unwrapped(node: Any) -> Any:
+    while not isinstance(node, Composite | types.MethodType) and hasattr(node, "__wrapped__"):
+        node = node.__wrapped__
+    return node
 
 
 def pytree_level(node: Any) -> tuple[Branches | None, Any]:
@@ -101,6 +110,9 @@ def variables_of(function: types.FunctionType) -> dict[str, Any]:
         for name in function.__code__.co_names
         if isinstance(value := function.__globals__.get(name), Cell | Composite)
     }
+    if found:  # Those names include attributes.
+        loaded = {i.argval for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL"}
+        found = {name: value for name, value in found.items() if name in loaded}
     for name, box in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             found[name] = box.cell_contents

@@ -4,12 +4,13 @@ import contextlib
 import enum
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.ad import zeros_like_aval
 
 from cellax.core import private_jax
 
@@ -26,10 +27,12 @@ class Use(enum.Flag):
     READ = enum.auto()
     WRITE = enum.auto()
     ADD = enum.auto()
-    CHANGE = WRITE | ADD
+    DRAW = enum.auto()  # A key is taken from an `Rng`.
+    CHANGE = WRITE | ADD | DRAW
 
 
-_MARK = re.compile(r"cellax_use(\d)")
+zeros_of = zeros_like_aval  # Keeps the sharding and the weak type.
+_MARK = re.compile(r"cellax_use(\d+)")
 
 
 def marked(use: Use) -> contextlib.AbstractContextManager[None]:
@@ -56,6 +59,25 @@ def is_inexact(dtype: Any) -> bool:
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_explicit(aval: Any) -> bool:
+    """Whether an array's sharding is part of its type."""
+    return bool(aval.sharding.mesh.explicit_axes)
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """Whether two values are known to be the same. NaN equals NaN."""
+    if a is b or is_traced(a) or is_traced(b):
+        return a is b
+    a, b = (np.asarray(private_jax.buffer_of(x)) for x in (a, b))
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:
+    """Zeros of the types that `fn` returns, which is not run."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(zeros_of, traced.out_avals))
 
 
 def is_direct(ref: Ref) -> bool:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
 from cellax.core import boundary, paths, refs
@@ -11,7 +12,8 @@ from cellax.core.cell import Cell, serials
 from cellax.core.copying import substitute
 from cellax.core.matching import Match
 from cellax.core.module import Module
-from cellax.core.opaque import Composite
+from cellax.core.opaque import Composite, is_opaque
+from cellax.core.tree import cell_paths
 
 _RETIRED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
@@ -76,10 +78,12 @@ class Stack(Module):
 
     def _hold(self, first: Any, columns: dict[Cell, list[Cell]], count: int, retire: bool) -> None:
         substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))  # Fail before we retire.
-        stacked = {}
+        stacked, listed = {}, cell_paths(first)
         for cell, column in columns.items():
             value = jnp.stack([member_cell.get() for member_cell in column])
-            stacked[id(cell)] = cell._holding(value if count else value[:0])
+            stacked[id(cell)] = whole = cell._holding(value if count else value[:0])
+            path = next(iter(listed.get(cell, ())), "")
+            whole._member_depths = (len(path.split(".")) if path else 0, *cell._member_depths)
             for member_cell in column if retire else ():
                 member_cell._retire(_RETIRED)
         self._tree = substitute(first, stacked)
@@ -111,12 +115,15 @@ class Stack(Module):
                 f"{type(self).__name__} has no attribute '{name}'. To call a method of each "
                 "member, pass the stack to cx.scan as xs."
             )
-        part = parts[name]
+        return jax.tree.map(self._view, parts[name], is_leaf=is_opaque)
+
+    def _view(self, part: Any) -> Any:
         if not isinstance(part, Module):
             return part
-        view = Composite.__new__(Stack)
-        view.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
-        return view
+        if id(part) not in self._cx_memo:
+            view = self._cx_memo[id(part)] = Composite.__new__(Stack)
+            view.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
+        return self._cx_memo[id(part)]
 
     def __iter__(self) -> Any:
         raise TypeError(

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 import jax
-import numpy as np
 
 from cellax.core import paths, refs
 from cellax.core.cell import Cell, Param, State
@@ -67,24 +66,34 @@ def write(tree: Any, values: Any) -> None:
     >>> print(tree["layer"]["w"][...])
     2.0
     """
-    given: dict[str, Any] = {}
-    if view_of(tree) is not tree and _paths_of(values) != _paths_of(tree):
-        tree = view_of(tree)
-    targets = cell_paths(tree)
-    _gather(values, "", {name for names in targets.values() for name in names}, given)
-    missing = [names[0] for names in targets.values() if given.keys().isdisjoint(names)]
-    unexpected = sorted({path for path, v in given.items() if v is not None} - _paths_of(tree))
-    if missing or unexpected:
-        raise ValueError(
-            f"The values do not match the tree. Cells with no value: {missing}. Values with no "
-            f"cell: {unexpected}. To write a part, pass a part of cx.cells(tree) as the tree."
-        )
+    targets, given, problem = _matched(tree, values)
+    if problem and view_of(tree) is not tree:
+        targets, given, problem = _matched(view_of(tree), values)
+    if problem:
+        raise ValueError(f"The values do not match the tree. {problem}")
     pairs = [(cell, _agreed_value(cell, names, given)) for cell, names in targets.items()]
     refs.store_all([cell._live_ref() for cell, _ in pairs], [value for _, value in pairs])
 
 
-def _paths_of(tree: Any) -> set[str]:
-    return {path for path, _ in paths.leaves(tree)}
+def _matched(tree: Any, values: Any) -> tuple[dict[Cell, list[str]], dict[str, Any], str | None]:
+    """The cells, the values by path, and what keeps them from fitting each other."""
+    targets, present = cell_paths(tree), dict(paths.leaves(tree))
+    given: dict[str, Any] = {}
+    _gather(values, "", {name for names in targets.values() for name in names}, given)
+
+    def would_be_lost(path: str, value: Any) -> bool:
+        old = present.get(path)
+        if isinstance(old, Cell) or (refs.is_traced(value) and path in present):
+            return False
+        return path not in present or (refs.is_array(value) and not refs.same_bits(value, old))
+
+    missing = [names[0] for names in targets.values() if given.keys().isdisjoint(names)]
+    unexpected = [path for path, value in given.items() if would_be_lost(path, value)]
+    problem = (
+        f"Cells with no value: {missing}. Values with no cell: {unexpected}. To write a part, "
+        "pass a part of cx.cells(tree) as the tree."
+    )
+    return targets, given, problem if missing or unexpected else None
 
 
 def _gather(node: Any, path: str, wanted: set[str], found: dict[str, Any]) -> None:
@@ -101,20 +110,14 @@ def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, Any]) -> ja
     first, *others = (name for name in names if name in given)
     value = cell._conform(given[first])
     for name in others:
-        if given[name] is not given[first] and _differ(value, cell._conform(given[name])):
+        if given[name] is not given[first] and not refs.same_bits(
+            value, cell._conform(given[name])
+        ):
             raise ValueError(
                 f"'{first}' and '{name}' are one tied cell, {cell._describe()}, but got different "
                 "values. Give it one value, or use two cells."
             )
     return value
-
-
-def _differ(a: jax.Array, b: jax.Array) -> bool:
-    if refs.is_traced(a) or refs.is_traced(b):
-        return True  # There is no telling, and to pick one could lose the other.
-    if refs.is_key(a.dtype):
-        return bool((a != b).any())
-    return np.asarray(a).tobytes() != np.asarray(b).tobytes()
 
 
 def wrap(pytree: Any, *, trainable: Callable[[str], bool] | None = None) -> Any:

@@ -33,5 +33,7 @@ class Dropout(Module):
             return x
         if self._rate == 1:
             return jnp.zeros_like(x)
+        if not callable(self.rng):
+            raise TypeError("A snapshot cannot draw keys. Call the live model, or use cx.pure.")
         kept = jax.random.bernoulli(self.rng(), 1 - self._rate, x.shape)
         return jnp.where(kept, x / (1 - self._rate), 0)

@@ -100,9 +100,9 @@ class BatchNorm(_Norm):
             raise ValueError(f"momentum must be between 0 and 1, not {momentum!r}.")
         self._momentum = momentum
         wide = jnp.promote_types(dtype, jnp.float32)
-        self.running_mean = State(jnp.zeros(features, wide))
-        self.running_var = State(jnp.ones(features, wide))
-        self.num_batches_tracked = State(0)
+        self.running_mean = State(jnp.zeros(features, wide), merge="mean")
+        self.running_var = State(jnp.ones(features, wide), merge="mean")
+        self.num_batches_tracked = State(0, merge="mean")
 
     def __call__(self, x: Any, *, train: bool) -> jax.Array:
         check_mode(self, train)

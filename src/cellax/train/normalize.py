@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from cellax.core.cell import State
 from cellax.core.module import Module
-from cellax.train.percentile import percentiles
+from cellax.train.statistics import Batch
 from cellax.transforms.jit import jit
 
 _AVERAGES = {"meanstd": ("mean", "var"), "perc": ("low", "high"), "none": ()}
@@ -28,6 +28,7 @@ class Normalize(Module):
         perclo: The low percentile.
         perchi: The high percentile.
         debias: Whether to correct for the averages having started at 0.
+        axis_name: The axis of a `vmap` whose members together hold the batch.
 
     >>> norm = cx.Normalize("meanstd")
     >>> offset, scale = norm(jnp.array([1.0, 5.0, jnp.nan]), update=True)
@@ -51,6 +52,7 @@ class Normalize(Module):
         perclo: float = 5.0,
         perchi: float = 95.0,
         debias: bool = True,
+        axis_name: Hashable = None,
     ) -> None:
         if impl not in _AVERAGES:
             raise ValueError(f"impl must be one of {list(_AVERAGES)}, not {impl!r}.")
@@ -71,7 +73,7 @@ class Normalize(Module):
         self._rate = None if rate is None else float(rate)
         self._percents = (float(perclo), float(perchi))
         self._shape = (int(shape),) if isinstance(shape, numbers.Integral) else tuple(shape)  # type: ignore[arg-type]
-        self._dtype = jnp.result_type(float)
+        self._dtype, self._axis_name = jnp.result_type(float), axis_name
         if impl != "none":
             for name in _AVERAGES[impl]:
                 setattr(self, name, State(jnp.zeros(self._shape, self._dtype)))
@@ -129,11 +131,11 @@ class Normalize(Module):
     @jit
     def _take_in(self, x: jax.Array, mask: jax.Array) -> None:
         x = jax.lax.stop_gradient(x).astype(self._dtype)
-        valid = mask & jnp.isfinite(x)
-        count = jnp.sum(valid, _batch_axes(x, self._shape), dtype=jnp.int32)
+        batch = Batch(x, mask & jnp.isfinite(x), _batch_axes(x, self._shape), self._axis_name)
+        count = batch.count
         cells = [*(getattr(self, name) for name in _AVERAGES[self._impl]), self.weight]
         old, rounding = jnp.stack([cell[...] for cell in cells]), self.rounding[...]
-        first, second, weight = old
+        first, _, weight = old
 
         if self._rate is None:
             gain = count.astype(self._dtype)
@@ -145,20 +147,26 @@ class Normalize(Module):
             )
 
         if self._impl == "meanstd":
-            mean, var = _moments(x, valid, count)
+            mean, var = batch.moments()
             distance = mean - first - rounding[0]
             # The variance of a mixture, which needs no difference of large squares.
-            steps = [share * distance, share * (var - second + (1 - share) * distance * distance)]
+            targets = jnp.stack([mean, var + (1 - share) * distance * distance])
         else:
-            low, high = percentiles(x, valid, count, self._percents)
-            steps = [share * (low - first - rounding[0]), share * (high - second - rounding[1])]
+            targets = jnp.stack(batch.percentiles(self._percents))
 
-        step = jnp.stack([*steps, gain]) + rounding
+        share = share[None]
+        step = jnp.concatenate([share * (targets - old[:2] - rounding[:2]), gain[None]]) + rounding
         new = old + step
+        cut = step - (new - old)
+        # A step that replaces most of a large average would cancel against it.
+        new = new.at[:2].set(
+            jnp.where(share > 0.5, (1 - share) * old[:2] + share * targets, new[:2])
+        )
+        cut = cut.at[:2].set(jnp.where(share > 0.5, 0, cut[:2]))
         lands = ((count > 0) & jnp.isfinite(new).all(axis=0))[None]
         for cell, value in zip(cells, jnp.where(lands, new, old), strict=True):
             cell[...] = value
-        self.rounding[...] = jnp.where(lands, step - (new - old), rounding)
+        self.rounding[...] = jnp.where(lands, cut, rounding)
 
     def _checked(self, x: Any) -> jax.Array:
         x = jnp.asarray(x)
@@ -179,16 +187,3 @@ class Normalize(Module):
 
 def _batch_axes(x: jax.Array, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(range(x.ndim - len(shape)))
-
-
-def _moments(x: jax.Array, valid: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The mean and variance of the valid entries. The second pass mends the first's rounding."""
-    axes = _batch_axes(x, count.shape)
-
-    def average(values: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.where(valid, values, 0), axes) / jnp.maximum(count, 1).astype(x.dtype)
-
-    rough = average(x)
-    centred = x - jnp.expand_dims(rough, axes)
-    error = average(centred)
-    return rough + error, jnp.maximum(average(centred * centred) - error * error, 0)

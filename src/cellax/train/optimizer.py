@@ -12,7 +12,9 @@ from cellax.core.cell import Cell, State, type_text
 from cellax.core.crossing import run_compiled
 from cellax.core.module import Module
 from cellax.core.tree import read, write
-from cellax.transforms.grad import Objective, trainable
+from cellax.train.unstacking import apart, layout_of, together
+from cellax.transforms.grad import of_params, trainable
+from cellax.transforms.transformed import check_count
 
 
 class Optimizer(Module):
@@ -20,6 +22,7 @@ class Optimizer(Module):
 
     `tx` sees a flat dict keyed like `cells(params, Param)`. A `Stack`'s cells keep their leading
     axis, which changes the result of whatever looks at an array's rank or norm.
+    `unstack=True` shows `tx` each member apart, as a list would, at the cost of compile time.
 
     >>> w = cx.Param(1.0)
     >>> opt = cx.Optimizer({"w": w}, optax.sgd(0.25))
@@ -27,7 +30,9 @@ class Optimizer(Module):
     1.0 0.5
     """
 
-    def __init__(self, params: Any, tx: optax.GradientTransformation) -> None:
+    def __init__(
+        self, params: Any, tx: optax.GradientTransformation, *, unstack: bool = False
+    ) -> None:
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
                 f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}."
@@ -36,7 +41,8 @@ class Optimizer(Module):
         # Not `tx.init`: it holds the first values of injected settings, which members of a
         # Stack may differ in.
         self._update = optax.with_extra_args_support(tx).update
-        self.state = jax.tree.map(_slot, tx.init(read(self._params)))
+        self._layout = layout_of(self._params) if unstack else {}
+        self.state = jax.tree.map(_slot, tx.init(apart(read(self._params), self._layout)))
 
     def _cx_parts(self) -> dict[str, Any]:
         return {name: v for name, v in super()._cx_parts().items() if name != "_params"}
@@ -46,24 +52,45 @@ class Optimizer(Module):
         run_compiled(self._apply, self._checked(grads), **extra_args)
 
     def minimize(
-        self, fn: Callable[..., Any], /, *args: Any, has_aux: bool = False, **kwargs: Any
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        has_aux: bool = False,
+        microbatch: int | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Takes one step down the gradient of `fn(*args, **kwargs)`, and returns what `fn` does."""
-        return run_compiled(self._minimize, fn, has_aux, args, kwargs)
+        check_count(microbatch, "microbatch")
+        return run_compiled(self._minimize, fn, args, kwargs, has_aux, microbatch)
 
-    def _minimize(self, fn: Callable[..., Any], has_aux: bool, args: Any, kwargs: Any) -> Any:
-        objective = Objective(fn, args, kwargs, self._params, has_aux)
-        value_fn = objective.as_function()
-        out, grads = objective.value_and_grad()
+    def _minimize(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, has_aux: bool, microbatch: int | None
+    ) -> Any:
+        objective = of_params(
+            fn, args, kwargs, self._params, has_aux=has_aux, microbatch=microbatch
+        )
+        loss_at = objective.as_function()
+        out, flat_grads = objective.value_and_grad()
         # For a complex parameter, the way down is the conjugate of JAX's gradient.
-        grads = {path: jnp.conj(g) if jnp.iscomplexobj(g) else g for path, g in grads.items()}
-        self._apply(grads, value=out[0] if has_aux else out, grad=grads, value_fn=value_fn)
+        grads = {
+            path: jnp.conj(g) if jnp.iscomplexobj(g) else g
+            for path, g in zip(self._params, flat_grads, strict=True)
+        }
+
+        def value_fn(members: dict[str, jax.Array]) -> jax.Array:
+            params = together(members, self._layout)
+            return loss_at([params[path] for path in self._params])
+
+        value = out[0] if has_aux else out
+        self._apply(grads, value=value, grad=apart(grads, self._layout), value_fn=value_fn)
         return out
 
     def _apply(self, grads: dict[str, jax.Array], /, **extra_args: Any) -> None:
-        params = read(self._params)
+        params, grads = apart(read(self._params), self._layout), apart(grads, self._layout)
         updates, state = self._update(grads, read(self.state), params, **extra_args)
-        write((self._params, self.state), (optax.apply_updates(params, updates), state))
+        params = together(optax.apply_updates(params, updates), self._layout)
+        write((self._params, self.state), (params, state))
 
     def _checked(self, grads: Mapping[str, Any]) -> dict[str, jax.Array]:
         if not isinstance(grads, Mapping) or grads.keys() != self._params.keys():

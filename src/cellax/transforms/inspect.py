@@ -54,7 +54,11 @@ class Inspection:
                 if c is not None and use & how
             ]
 
-        self.reads, self.writes, self.accumulates = used(Use.READ), used(Use.WRITE), used(Use.ADD)
+        self.reads, self.writes, self.accumulates = (
+            used(Use.READ),
+            used(Use.WRITE | Use.DRAW),
+            used(Use.ADD),
+        )
 
     @functools.cached_property
     def temp_bytes(self) -> int:

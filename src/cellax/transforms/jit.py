@@ -23,7 +23,7 @@ from cellax.core.private_jax import (
 )
 from cellax.core.skeleton import is_numeric, split
 from cellax.transforms.signature import Parameters, Static, differences, numpy_type, static_key
-from cellax.transforms.transformed import Transformed
+from cellax.transforms.transformed import Transformed, check_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -77,8 +77,7 @@ def jit(
     >>> print(double(1.0), double(2.0), calls[...])
     2.0 4.0 2
     """
-    if max_traces is not None and not (isinstance(max_traces, int) and max_traces >= 1):
-        raise ValueError(f"max_traces must be None or an integer from 1 up, not {max_traces!r}.")
+    check_count(max_traces, "max_traces")
     if fn is None:
         return lambda fn: _Jit(fn, static_argnums, static_argnames, donate, max_traces)
     return _Jit(fn, static_argnums, static_argnames, donate, max_traces)
@@ -164,12 +163,12 @@ class _Jit(Transformed):
                 signature.append(self._key_of(leaf, args, kwargs, by_identity))
         key = tuple(signature)
 
-        trace = owner._cx_traces.get(key)
+        trace = owner._cx_memo.get(key)
         if trace is None:
             trace = _Trace(self._trace(args, kwargs), self._donate)
             # A program that holds an enclosing trace's values is good for this call alone.
             if not any(map(refs.is_traced, (*trace.program.refs, *trace.program.consts))):
-                trace.keep(owner._cx_traces, key, by_identity)
+                trace.keep(owner._cx_memo, key, by_identity)
         if trace.executable is not None and is_eager():
             return trace.rebuild(trace.executable(arrays))
         return trace.rebuild(trace.run_slowly(arrays))

@@ -27,10 +27,11 @@ class LayerScan(Stack):
         *,
         remat: int = 0,
         policy: Callable[..., Any] | None = None,
+        memory: int | str | None = None,
         unroll: int | bool = 1,
     ) -> None:
-        check_remat(remat, policy)
-        self._options = {"remat": remat, "policy": policy, "unroll": unroll}
+        check_remat(remat, policy, memory)
+        self._options = {"remat": remat, "policy": policy, "memory": memory, "unroll": unroll}
         super().__init__(factory, count)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Handing a function one member of its arguments: a slice of each array, stand-ins for cells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,9 @@ from cellax.core.tree import cells
 class Members:
     """A tree with an axis for each leaf. A leaf whose axis is None is the same for all members."""
 
-    def __init__(self, tree: Any, axes: Sequence[int | None], what: str, size: int | None) -> None:
+    def __init__(
+        self, tree: Any, axes: Sequence[int | None], what: str | tuple[str, ...], size: int | None
+    ) -> None:
         self._structure: Any
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
         self._leaves = [leaf for _, leaf in pairs]
@@ -32,13 +34,16 @@ class Members:
         self.cell_axes: dict[Cell, int] = {}
         for i, ((keys, leaf), axis) in enumerate(zip(pairs, axes, strict=True)):
             if axis is not None:
-                self._add(i, leaf, axis, what + jax.tree_util.keystr(keys))
+                root, keys = (
+                    (what, keys) if isinstance(what, str) else (what[keys[0].idx], keys[1:])
+                )
+                self._add(i, leaf, axis, root + jax.tree_util.keystr(keys))
         if len(self._sizes) != 1:
             found = ", but ".join(f"{name} has {size}" for size, name in self._sizes.items())
             raise ValueError(
                 f"The mapped axes must be equally long: {found}."
                 if found
-                else f"Nothing in {what} has an axis to run over. Pass an array, or the length."
+                else "No argument has an axis to run over. Pass an array, or give the size."
             )
         (self.count,) = self._sizes
 
@@ -51,7 +56,7 @@ class Members:
             if axis != 0:
                 raise ValueError(f"{name} is a Stack, whose members lie along axis 0, not {axis}.")
             self._sizes.setdefault(len(leaf), name)
-        parts = leaf._per_member() if isinstance(leaf, Stack) else cells(leaf).values()
+        parts = leaf._per_member() if isinstance(leaf, Stack) else _cells_or_arrays(leaf)
         for part in parts:
             self._add_part(None, part, axis, part._describe() if isinstance(part, Cell) else name)
 
@@ -88,6 +93,22 @@ class Members:
 
     def member(self, slices: Sequence[Any], stand_ins: Sequence[Cell]) -> Any:
         """The tree as one member sees it."""
+        return self._structure.unflatten(self._member_leaves(slices, stand_ins))
+
+    def builder(self, stand_ins: Sequence[Cell]) -> Callable[[Sequence[Any]], Any]:
+        """`member`, for many calls with the same stand-ins. It copies modules only once."""
+        if None in self._array_places:
+            return lambda slices: self.member(slices, stand_ins)
+        leaves: Any = self._member_leaves(self.arrays, stand_ins)
+
+        def build(slices: Sequence[Any]) -> Any:
+            for place, piece in zip(self._array_places, slices, strict=True):
+                leaves[place] = piece
+            return self._structure.unflatten(leaves)
+
+        return build
+
+    def _member_leaves(self, slices: Sequence[Any], stand_ins: Sequence[Cell]) -> list[Any]:
         leaves = list(self._leaves)
         replacements = {
             id(cell): lent for cell, lent in zip(self.cell_axes, stand_ins, strict=True)
@@ -101,7 +122,13 @@ class Members:
         trees = [leaves[i]._tree if isinstance(leaves[i], Stack) else leaves[i] for i in places]
         for place, twin in zip(places, substitute(trees, replacements), strict=True):
             leaves[place] = twin
-        return self._structure.unflatten(leaves)
+        return leaves
+
+    def spec_entry(self) -> Any:
+        """The explicit mesh axes, if any, over which the members are spread."""
+        types = [*(cell._aval for cell in self.cell_axes), *boundary.types_of(self.arrays)]
+        axes = [*self.cell_axes.values(), *self.array_axes]
+        return next((t.sharding.spec[axis] for t, axis in zip(types, axes, strict=True)), None)
 
     def state(self, program: Program) -> list[Ref]:
         """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
@@ -115,3 +142,8 @@ class Members:
                     "and writes it. Use it one way, or read the whole value beforehand."
                 )
         return [*program.refs, *mapped]
+
+
+def _cells_or_arrays(tree: Any) -> list[Any]:
+    snapshot = tree._cx_arrays() if isinstance(tree, Opaque) else None
+    return list(cells(tree).values()) if snapshot is None else snapshot[0]

@@ -1,18 +1,25 @@
 """`scan`: a loop that is traced once, over arrays and the members of stacks."""
 
+import functools
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import unmapped_aval
 
-from cellax.core import boundary
+from cellax.core import boundary, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.cell import type_text
 from cellax.core.crossing import cross
+from cellax.core.frozen import thaw
 from cellax.core.opaque import Opaque, view_of
 from cellax.core.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.core.stack import Stack
+from cellax.transforms.blocks import Rows, run_in_blocks
+from cellax.transforms.budget import Planner, parse_size
 from cellax.transforms.members import Members
 
 
@@ -26,6 +33,7 @@ def scan(
     *,
     remat: int = 0,
     policy: Callable[..., Any] | None = None,
+    memory: int | str | None = None,
 ) -> tuple[Any, Any]:
     """As `jax.lax.scan`, but a `Stack` in `xs` hands `f` one member at a time.
 
@@ -36,30 +44,49 @@ def scan(
         length: The number of steps, if `xs` does not tell.
         reverse: Whether to run from the last row to the first.
         unroll: How many steps make one round of the compiled loop.
-        remat: 1 recomputes each step in the backward pass, keeping only the carries.
+        remat: Levels of nested checkpoints. 1 keeps a carry for each of the n steps, 2 keeps about
+            2·√n, and so on. Each level costs one more forward pass.
         policy: What a step may keep all the same; see `jax.checkpoint_policies`.
+        memory: Bytes of temporaries for the gradient, or a string such as "2GiB". It picks `remat`.
 
     >>> gains = cx.Stack.of([cx.Param(2.0), cx.Param(3.0)])
     >>> total, steps = cx.scan(lambda x, gain: (x * gain[...], x), 1.0, gains)
     >>> print(total, steps)
     6.0 [1. 2.]
     """
-    check_remat(remat, policy)
+    budget = check_remat(remat, policy, memory)
     members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs)[0]], "xs", length)
-    carry, carry_skeleton = split(init, is_numeric)
+    carry, carry_skeleton = split(thaw(init), is_numeric)
     program, carry = _trace_step(f, carry, carry_skeleton, members)
-    loop = _Loop(program, len(carry), members.count, reverse, unroll, remat, policy)
-    outputs = cross(
-        members.state(program), program.uses, loop, [*carry, *members.arrays], compiled=True
+    state, arrays = members.state(program), [*carry, *members.arrays]
+    loop = functools.partial(
+        _Loop,
+        carry_count=len(carry),
+        length=members.count,
+        reverse=reverse,
+        unroll=unroll,
+        policy=policy,
     )
-    return program.outputs.fill(outputs)
+    if budget is not None:
+        # Past the logarithm of the length, a further level keeps more carries, not fewer.
+        levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
+        remat = Planner(loop, program, state, arrays, budget=budget, backward=True).first_that_fits(
+            levels
+        )
+    return program.outputs.fill(
+        cross(state, program.uses, loop(program, remat), arrays, compiled=True)
+    )
 
 
-def check_remat(remat: int, policy: Any) -> None:
-    if remat not in (0, 1):
-        raise ValueError(f"remat must be 0 or 1, not {remat!r}.")
-    if policy is not None and not remat:
-        raise ValueError("A policy says what rematerialisation may keep, so it needs remat=1.")
+def check_remat(remat: int, policy: Any, memory: int | str | None) -> int | None:
+    """Returns the budget in bytes, if there is one."""
+    if not isinstance(remat, numbers.Integral) or remat < 0:
+        raise ValueError(f"remat must be a number of levels, 0 or more, not {remat!r}.")
+    if memory is not None and remat:
+        raise ValueError("memory picks the remat level, so give memory or remat, not both.")
+    if policy is not None and not remat and memory is None:
+        raise ValueError("A policy says what a checkpoint may keep, so it needs remat or memory.")
+    return None if memory is None else parse_size(memory)
 
 
 def _axis_of(leaf: Any) -> int | None:
@@ -81,19 +108,23 @@ def _trace_step(
         result = f(skeleton.fill(arrays[:count]), members.member(arrays[count:], stand_ins))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{name} must return a pair (carry, y), not a {type(result).__name__}.")
-        new = split(result[0], is_numeric)[1]
+        new = split(thaw(result[0]), is_numeric)[1]
         if new.structure != skeleton.structure or not all(map(_same, new.leaves, skeleton.leaves)):
             _refuse_carry(
                 name, "", str(skeleton.structure), f"{new.structure}, or other constants in it"
             )
-        return result[0], result[1]
+        return thaw(result[0]), result[1]
 
     while True:
         given = boundary.types_of(carry)
         program = boundary.trace(step, [*given, *members.array_types], members.stand_ins, name)
         settled = True
         for i, (old, new) in enumerate(zip(given, program.output_types, strict=False)):
-            if old.weak_type and old.dtype != new.dtype and jnp.result_type(old, new) == new.dtype:
+            if (
+                old.weak_type
+                and old.dtype != new.dtype
+                and jnp.result_type(carry[i], new.dtype) == new.dtype
+            ):
                 carry[i], settled = jnp.asarray(carry[i], new.dtype), False
         if settled:
             break
@@ -124,50 +155,105 @@ class _Loop:
     def __init__(
         self,
         program: Program,
+        remat: int,
+        *,
         carry_count: int,
         length: int,
         reverse: bool,
         unroll: int | bool,
-        remat: int,
         policy: Any,
     ) -> None:
-        self.program, self.carry_count = program, carry_count
-        self.options: dict[str, Any] = {"length": length, "reverse": reverse, "unroll": unroll}
-        self.step: Any = program.__call__
-        if remat:
-            self.step = jax.checkpoint(
-                self.step, prevent_cse=unroll != 1 or length == 1, policy=policy
-            )
+        self.program, self.remat, self.carry_count, self.length = (
+            program,
+            remat,
+            carry_count,
+            length,
+        )
+        self.reverse, self.unroll, self.policy = reverse, unroll, policy
+        shared_count = len(program.refs)
+        self.shared = [i for i in program.written if i < shared_count]
+        self.rewritten = program.written[len(self.shared) :]
+        self.only_read = [
+            i for i in range(shared_count, len(program.uses)) if i not in self.rewritten
+        ]
 
     def __call__(self, state: list[Any], arrays: list[Any]) -> tuple[Any, Arrays]:
-        written, shared_count = self.program.written, len(self.program.refs)
-        stacked = range(shared_count, len(state))
-        carried_rows = [i for i in written if i in stacked]
+        types = self.program.output_types
+        carry = [
+            jnp.asarray(x, None if t.weak_type else t.dtype)
+            for x, t in zip(arrays[: self.carry_count], types, strict=False)
+        ]
+        read = [*(state[i] for i in self.only_read), *arrays[self.carry_count :]]
+        first, rewritten = (
+            (carry, [state[i] for i in self.shared]),
+            [state[i] for i in self.rewritten],
+        )
+        (carry, shared), rows = self._nested(state, self.remat, first, self.length, read, rewritten)
+        return [*carry, *rows[len(rewritten) :]], [*shared, *rows[: len(rewritten)]]
+
+    def _nested(
+        self, state: Arrays, level: int, carry: Any, length: int, read: Arrays, rewritten: Arrays
+    ) -> tuple[Any, Arrays]:
+        """Returns the carry, and the rewritten stacks followed by the `ys`."""
+        if length == 0:
+            return carry, [*rewritten, *self._blank_ys(0)]
+        level = min(level, length.bit_length() - 1) if level > 1 else level
+        if level <= 1:
+            return self._flat(state, level > 0 or self.remat > 0, carry, length, read, rewritten)
+
+        def block(
+            carry: Any, _: Any, size: int, read: Arrays, rewritten: Arrays
+        ) -> tuple[Any, Arrays]:
+            return self._nested(state, level - 1, carry, size, read, rewritten)
+
+        # Each level keeps about the level-th root of the length in carries.
+        size = math.ceil(length / math.ceil(length ** (1 / level) - 1e-9))
+        rows = (Rows(part, [0] * len(part)) for part in (read, rewritten, self._blank_ys(length)))
+        carry, rewritten, ys = run_in_blocks(
+            block,
+            carry,
+            *rows,
+            count=length,
+            size=size,
+            rest_first=False,
+            remat=True,
+            reverse=self.reverse,
+        )
+        return carry, [*rewritten, *ys]
+
+    def _flat(
+        self, state: Arrays, remat: bool, carry: Any, length: int, read: Arrays, rewritten: Arrays
+    ) -> tuple[Any, Arrays]:
+        step: Any = self.program.__call__
+        if remat:
+            step = jax.checkpoint(
+                step, prevent_cse=self.unroll != 1 or length == 1, policy=self.policy
+            )
 
         def body(loop_carry: Any, row: Any) -> tuple[Any, Any]:
-            (carry, carried), (index, read_rows, xs) = loop_carry, row
-            values = dict(enumerate(state)) | read_rows | carried
-            for i in carried_rows:
-                values[i] = jax.lax.dynamic_index_in_dim(carried[i], index, keepdims=False)
-            outputs, new = self.step(list(values.values()), [*carry, *xs])
-            changes = dict(zip(written, new, strict=True))
-            for i in carried_rows:
-                changes[i] = jax.lax.dynamic_update_index_in_dim(carried[i], changes[i], index, 0)
-            return (outputs[: self.carry_count], changes), outputs[self.carry_count :]
-
-        length = self.options["length"]
-        if length == 0:
-            ys = [
-                jnp.zeros((0, *y.shape), y.dtype)
-                for y in self.program.output_types[self.carry_count :]
+            ((carry, shared), wholes), (index, read) = loop_carry, row
+            rows = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in wholes]
+            known = dict(
+                zip([*self.program.written, *self.only_read], [*shared, *rows, *read], strict=False)
+            )
+            outputs, new = step(
+                [known.get(i, x) for i, x in enumerate(state)],
+                [*carry, *read[len(self.only_read) :]],
+            )
+            wholes = [
+                jax.lax.dynamic_update_index_in_dim(x, row, index, 0)
+                for x, row in zip(wholes, new[len(shared) :], strict=True)
             ]
-            return [*map(jnp.asarray, arrays[: self.carry_count]), *ys], [state[i] for i in written]
-        indices = jnp.arange(length, dtype=jnp.uint32) if carried_rows else None
-        rows = (
-            indices,
-            {i: state[i] for i in stacked if i not in carried_rows},
-            arrays[self.carry_count :],
+            return ((outputs[: self.carry_count], new[: len(shared)]), wholes), outputs[
+                self.carry_count :
+            ]
+
+        indices = jnp.arange(length, dtype=jnp.uint32) if rewritten else None
+        (carry, wholes), ys = jax.lax.scan(
+            body, (carry, list(rewritten)), (indices, list(read)), length, self.reverse, self.unroll
         )
-        first = (arrays[: self.carry_count], {i: state[i] for i in written})
-        (carry, carried), ys = jax.lax.scan(body, first, rows, **self.options)
-        return [*carry, *ys], [carried[i] for i in written]
+        return carry, [*wholes, *ys]
+
+    def _blank_ys(self, length: int) -> list[Any]:
+        types = self.program.output_types[self.carry_count :]
+        return [refs.zeros_of(unmapped_aval(length, 0, aval)) for aval in types]

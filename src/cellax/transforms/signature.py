@@ -43,7 +43,9 @@ def static_key(value: Any, by_identity: list[Any]) -> Any:
         return kind, value.__func__, id(value.__self__)
     if dataclasses.is_dataclass(value) and kind.__hash__ is not None:
         fields = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
-        return kind, *(static_key(field, by_identity) for field in fields)
+        count, keys = len(by_identity), tuple(static_key(field, by_identity) for field in fields)
+        # Its own `__eq__` may see more than the fields, but must not keep a model alive.
+        return kind, keys, value if len(by_identity) == count else None
     hash(value)
     return kind, value
 

@@ -1,5 +1,6 @@
 """What a transform returns: a function that binds as a method, and that a copy rebinds."""
 
+import numbers
 import types
 from collections.abc import Callable
 from typing import Any
@@ -27,3 +28,10 @@ class Transformed(Composite):
 
     def __repr__(self) -> str:
         return f"<cellax {type(self).__name__.strip('_').lower()} of {self._fn!r}>"
+
+
+def check_count(count: Any, name: str) -> None:
+    if count is not None and (
+        isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1
+    ):
+        raise ValueError(f"{name} must be None or an integer from 1 up, not {count!r}.")

@@ -1,0 +1,93 @@
+"""What happens when the members of a map write to a cell that they share."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import refs
+from cellax.core.cell import describe_ref, owner_of
+from cellax.core.refs import Ref, Use
+
+
+class SharedWriteError(ValueError):
+    """The members of a map write to one cell, and nothing says how their writes combine."""
+
+
+class Rule(enum.Enum):
+    KEYS = enum.auto()  # Each member gets its own stream.
+    SUM = enum.auto()
+    MEAN = enum.auto()
+    SAME = enum.auto()  # Replicas must all write one value.
+
+
+class SharedWrite:
+    """One shared cell that members write: what each sees, what each gives, and the new value."""
+
+    def __init__(self, ref: Ref, use: Use, *, replicas: bool, members: str) -> None:
+        self._name, self._use, self._members = describe_ref(ref), use, members
+        merge = getattr(owner_of(ref), "_merge", None)
+        if use & Use.CHANGE == Use.DRAW:
+            self.rule = Rule.KEYS
+        elif merge == "sum" and use & Use.WRITE:
+            raise SharedWriteError(
+                f'{self._name} has merge="sum", so the {members} may only add to it. '
+                "Write cell.addupdate(x), not cell[...] = x or cell[...] += x."
+            )
+        elif merge is not None:
+            self.rule = Rule.SUM if merge == "sum" else Rule.MEAN
+        elif replicas and not use & Use.DRAW:
+            self.rule = Rule.SAME
+        else:
+            raise self.refusal("each writes it")
+
+    def refusal(self, what: str) -> SharedWriteError:
+        return SharedWriteError(
+            f"{self._name} is shared by all {self._members}, and {what}. Declare how the writes "
+            'combine, with State(..., merge="mean") or merge="sum", or use scan to apply them in '
+            "order."
+        )
+
+    def seen(self, old: Any, index: Any) -> Any:
+        if self.rule is Rule.KEYS:
+            return jax.random.fold_in(jax.random.split(old)[1], index)
+        # From zero, small additions to a large total keep their digits.
+        return jnp.zeros_like(old) if self._adds_blindly else old
+
+    def share(self, old: Any, new: Any) -> Any:
+        """One member's part of a total over the members. None for rules that need no total."""
+        if self.rule in (Rule.KEYS, Rule.SAME):
+            return None
+        if not refs.is_inexact(old.dtype):
+            change = new if self._adds_blindly else new - old
+            # The change of an unsigned cell may be negative.
+            return (
+                change
+                if self.rule is Rule.SUM
+                else change.astype(f"int{8 * old.dtype.itemsize}").astype(float)
+            )
+        new = new.astype(jnp.promote_types(new.dtype, jnp.float32))
+        if self.rule is Rule.MEAN or self._adds_blindly:
+            return new
+        return jnp.where(new == old, 0, new - old)
+
+    def merged(self, old: Any, total: Any, count: int) -> Any:
+        if self.rule is Rule.KEYS:
+            return jax.random.split(old)[0]
+        if self.rule is Rule.SAME:
+            return total
+        if self.rule is Rule.SUM:
+            return (old + total).astype(old.dtype)
+        if refs.is_inexact(old.dtype):
+            return (total / count).astype(old.dtype)
+        return old + jnp.round(total / count).astype(int).astype(old.dtype)
+
+    @property
+    def use(self) -> Use:
+        """What the whole map does to the cell."""
+        return self._use | Use.WRITE if self.rule is Rule.MEAN else self._use
+
+    @property
+    def _adds_blindly(self) -> bool:
+        return self.rule is Rule.SUM and not self._use & Use.READ
