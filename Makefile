@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench
-	status=0; for name in core memory; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in core memory guards; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ as the agent learns. They live in cells, so no function here passes any of them 
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -53,6 +54,7 @@ class Agent(cx.Module):
         self.returns = cx.Normalize("perc", rate=0.1, limit=1.0)
         adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(5e-4))
         self.opt = cx.Optimizer([self.actor, self.critic], adam)
+        self.steps = cx.State(0, rollback=False)
 
     @cx.jit(static_argnames="explore")
     def act(self, obs: jax.Array, explore: bool) -> jax.Array:
@@ -60,6 +62,7 @@ class Agent(cx.Module):
         return jax.random.categorical(self.rng(), logits) if explore else logits.argmax(-1)
 
     @cx.jit
+    @cx.atomic  # A rollout that would put a NaN anywhere changes nothing.
     def learn(self, obs: jax.Array, actions: jax.Array, steps: dict[str, jax.Array]) -> jax.Array:
         """Learns from one rollout, in which `obs` has one more row than the rest."""
         x = self.observations.normalize(obs)
@@ -80,6 +83,7 @@ class Agent(cx.Module):
         orders = [jax.random.permutation(self.rng(), actions.size) for _ in range(EPOCHS)]
         _, losses = cx.scan(minibatch, None, jnp.stack(orders).reshape(EPOCHS * MINIBATCHES, -1))
         self.observations.update(obs)
+        self.steps.addupdate(actions.size)
         return losses.mean()
 
     def policy(self, x: jax.Array, actions: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -149,32 +153,55 @@ def make_task(name: str, agents: int = 1) -> tuple[Any, Any, float]:
     return train, test, spec.reward_threshold
 
 
+def train(agent: Agent, envs: Any, test: Any, goal: float, args: Any) -> list[tuple[int, float]]:
+    """Returns the learning curve."""
+    curve, steps = [], int(agent.steps[...])
+    experience = rollouts(agent, envs, args.seed + steps)
+    with tqdm(total=args.steps, initial=steps, unit="step", unit_scale=True) as bar:
+        while True:
+            curve.append((steps, returns_of(agent, test, args.seed + ENVS + steps).mean()))
+            bar.set_postfix(mean_return=curve[-1][1], refresh=False)
+            if curve[-1][1] >= goal or steps >= args.steps:
+                return curve
+            _, verdict = agent.learn(*next(experience))
+            if not verdict.ok:
+                bar.write(f"Skipped a rollout, to protect {verdict.culprits()[0]}")
+            steps += ENVS * HORIZON
+            bar.update(ENVS * HORIZON)
+            if args.checkpoint:
+                cx.save(args.checkpoint, agent)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--env", default="CartPole-v1", help="a Gymnasium task")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=500_000, help="give up after this many")
     parser.add_argument("--plot", default="learning_curve.png", help="where to save the curve")
+    parser.add_argument("--checkpoint", type=Path, help="a file to resume from and save to")
     args = parser.parse_args()
 
-    train, test, goal = make_task(args.env)
-    agent = Agent(train.single_observation_space.shape[0], train.single_action_space.n, args.seed)
-    curve, steps = [(0, returns_of(agent, test, args.seed + ENVS).mean())], 0
-    with tqdm(total=args.steps, unit="step", unit_scale=True) as bar:
-        for rollout in rollouts(agent, train, args.seed):
-            if curve[-1][1] >= goal or steps >= args.steps:
-                break
-            loss = agent.learn(*rollout)
-            steps += ENVS * HORIZON
-            curve.append((steps, returns_of(agent, test, args.seed + steps).mean()))
-            bar.set_postfix(loss=float(loss), mean_return=curve[-1][1], refresh=False)
-            bar.update(ENVS * HORIZON)
+    envs, test, goal = make_task(args.env)
+    agent = Agent(envs.single_observation_space.shape[0], envs.single_action_space.n, args.seed)
+    if args.checkpoint and args.checkpoint.exists():
+        try:
+            cx.load(args.checkpoint, agent)
+        except (ValueError, OSError) as error:
+            sys.exit(f"Cannot resume: {error}")
+    try:
+        curve = train(agent, envs, test, goal, args)
+    except KeyboardInterrupt:
+        print(f"Interrupted after {agent.steps[...]:,} steps")
+        return 130
+    finally:
+        if args.checkpoint:
+            cx.save(args.checkpoint, agent)
 
     axes = Figure().add_subplot(title=args.env, xlabel="steps", ylabel="mean return of 20 episodes")
     axes.plot(*zip(*curve, strict=True), marker=".")
     axes.axhline(goal, color="grey", linestyle="--")
     axes.figure.savefig(args.plot)
-    score = curve[-1][1]
+    steps, score = curve[-1]
     verdict = "solved" if score >= goal else "not solved"
     print(f"{args.env} {verdict}: mean return {score:.1f} (goal {goal:g}) after {steps:,} steps")
     return 0 if score >= goal else 1

@@ -1,10 +1,13 @@
 import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -47,3 +50,22 @@ def test_the_posterior_fits_its_budget_and_the_held_out_years(tmp_path):
     used, needed, error = map(float, re.findall(r"([\d.]+) (?:MiB|ppm)", result.stdout))
     assert used <= 64 < needed / 10 and error < 2, result.stderr
     assert (tmp_path / "posterior.png").exists()
+
+
+def test_the_agent_saves_on_ctrl_c_and_resumes(tmp_path):
+    options = ["--env", "MountainCar-v0", "--checkpoint", "agent.safetensors"]
+    command, file = [sys.executable, EXAMPLES / "actor_critic.py", *options], tmp_path / options[-1]
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # If ignored, the child ignores it too.
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        while not file.exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=120)[0]
+    steps = int(safetensors.numpy.load_file(file)["steps"])
+    assert process.returncode == 130 and steps >= 2048 and f"after {steps:,} steps" in said
+    assert (
+        f"after {steps:,} steps"
+        in run("actor_critic.py", tmp_path, *options, "--steps", "1").stdout
+    )

@@ -11,7 +11,7 @@ import cellax as cx
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "src/cellax").glob("*/*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LEVELS = {"util": 0, "core": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
+LEVELS = {"core": 0, "util": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
 
 
 def test_imports_run_downwards():
@@ -28,7 +28,7 @@ def test_private_parts_of_jax_stay_in_one_file():
     assert [s.name for s in SOURCES if private.search(s.read_text())] == ["private_jax.py"]
 
 
-@pytest.mark.parametrize("module", [cx, cx.nn])
+@pytest.mark.parametrize("module", [cx, cx.nn, cx.util])
 def test_each_public_name_is_documented(module):
     manual = "".join(page.read_text() for page in PAGES)
     for name in module.__all__:

@@ -1,13 +1,17 @@
-"""Mutable state for JAX training code. The names here and in `cellax.nn` are the public ones."""
+"""Mutable state for JAX training code. Only the names here, in `nn` and in `util` are public."""
 
-from cellax import nn
+from cellax import nn, util
 from cellax.core.cell import Cell, Param, Rng, State
 from cellax.core.module import Module
 from cellax.core.stack import Stack
 from cellax.core.tree import cells, read, wrap, write
+from cellax.io.load import load
+from cellax.io.save import save
+from cellax.train.guards import apply_if_finite, conditionally_mask, conditionally_transform
 from cellax.train.normalize import Normalize
 from cellax.train.optimizer import Optimizer
 from cellax.train.slow_model import SlowModel
+from cellax.transforms.atomic import atomic
 from cellax.transforms.checkpoint import checkpoint
 from cellax.transforms.grad import grad, value_and_grad
 from cellax.transforms.inspect import inspect
@@ -30,17 +34,24 @@ __all__ = [
     "SlowModel",
     "Stack",
     "State",
+    "apply_if_finite",
+    "atomic",
     "cells",
     "checkpoint",
+    "conditionally_mask",
+    "conditionally_transform",
     "grad",
     "inspect",
     "jit",
     "lmap",
+    "load",
     "nn",
     "pure",
     "read",
+    "save",
     "scan",
     "smap",
+    "util",
     "value_and_grad",
     "vmap",
     "wrap",

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from cellax.core import discharge, jaxprs, paths, private_jax, scope
-from cellax.core.cell import Cell, describe_ref
-from cellax.core.refs import Ref, Use, is_traced
+from cellax.core.cell import Cell
+from cellax.core.refs import Ref, Use, describe, is_traced
 from cellax.core.skeleton import Skeleton, is_numeric, split
 
 Arrays = Sequence[Any]
@@ -75,7 +75,7 @@ def trace(
     state = [*refs, *closed.jaxpr.invars[: len(slots)]]
     jaxpr = private_jax.with_inputs(closed, [*state, *consts, *closed.jaxpr.invars[len(slots) :]])
     owners = [*refs.values(), *(cell._ref for cell, _ in stand_ins)]
-    uses = jaxprs.Accesses(jaxpr.jaxpr, state, lambda i: describe_ref(owners[i])).uses
+    uses = jaxprs.Accesses(jaxpr.jaxpr, state, lambda i: describe(owners[i])).uses
     return Program(name, list(refs.values()), uses, list(consts.values()), jaxpr, skeletons.pop())
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
@@ -22,7 +21,6 @@ CUSTOM_RULE_REMEDY = (
 )
 
 serials = itertools.count()
-_owners: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_COPIED = ("_ref", "_aval", "_serial", "_ended")
 
@@ -79,10 +77,11 @@ class Cell(Opaque):
             return refs.load(ref)
         indexing.check_bounds(idx, self.shape, self)
         with self._named_in_errors("reading"):
-            if refs.is_direct(ref):
+            if not refs.is_direct(ref):
+                return refs.load(ref)[idx]
+            with refs.turn([ref]):
                 # Copy only the part: `jnp` may return the array itself for a trivial index.
-                return private_jax.held_array(ref)[idx].copy()
-            return refs.load(ref)[idx]
+                return refs.held(ref)[idx].copy()
 
     def set(self, value: Any, idx: Any = ...) -> None:
         """Writes `value` at `idx`, broadcast and cast to the cell's dtype."""
@@ -93,8 +92,9 @@ class Cell(Opaque):
 
     def swap(self, value: Any, idx: Any = ...) -> jax.Array:
         """Writes `value` at `idx` and returns what was there."""
-        old = self.get(idx)
-        self.set(value, idx)
+        with refs.turn([self._live_ref()]):
+            old = self.get(idx)
+            self.set(value, idx)
         return old
 
     def addupdate(self, value: Any, idx: Any = ...) -> None:
@@ -111,7 +111,7 @@ class Cell(Opaque):
         ref = self._live_ref()
         indexing.check_bounds(idx, self.shape, self)
         value = self._to_array(value, self._aval.dtype)
-        with self._named_in_errors("writing"):
+        with self._named_in_errors("writing"), refs.turn([ref]):
             indexing.update(ref, idx, value, method)
 
     def _conform(self, value: Any) -> jax.Array:
@@ -148,7 +148,7 @@ class Cell(Opaque):
                 "For a tree of arrays, use cx.wrap or cx.write."
             ) from error
         dtype = given if dtype is None else dtype
-        if given != dtype and _loses_its_kind(given, dtype):
+        if given != dtype and loses_its_kind(given, dtype):
             raise TypeError(
                 f"Cannot write {given} values to {self._describe()}, which holds {dtype}. "
                 "Convert the value first, or create the cell with the dtype that it needs."
@@ -174,7 +174,7 @@ class Cell(Opaque):
 
     def _bind(self, ref: refs.Ref, *, stand_in: bool = False) -> None:
         self._ref, self._aval, self._serial = ref, jax.typeof(ref).inner_aval, next(serials)
-        _owners[id(ref)] = self
+        refs.owners[id(ref)] = self
         if current.scope is not None and stand_in:
             current.scope.stand_ins.append(self)
         elif current.scope is not None and refs.is_traced(ref):
@@ -205,7 +205,7 @@ class Cell(Opaque):
         ref, self._ref = self._ref, None
         if ref is not None:
             self._ended = reason
-            _owners.pop(id(ref), None)
+            refs.owners.pop(id(ref), None)
             if not refs.is_traced(ref):
                 # A trace that JAX has cached must fail too, not write to a forgotten buffer.
                 private_jax.held_array(ref).delete()
@@ -313,12 +313,13 @@ class State(Cell):
 
     Args:
         value: The first value.
+        rollback: If False, its writes land even when `atomic` refuses the step.
         merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
     """
 
     _kind = refs.NO_GRADIENT
 
-    def __init__(self, value: Any, *, merge: str | None = None) -> None:
+    def __init__(self, value: Any, *, rollback: bool = True, merge: str | None = None) -> None:
         if merge not in (None, "sum", "mean"):
             raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
         super().__init__(value)
@@ -326,7 +327,7 @@ class State(Cell):
             raise TypeError(
                 f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
             )
-        self._merge = merge
+        self._rollback, self._merge = bool(rollback), merge
 
 
 class Rng(Cell):
@@ -338,14 +339,16 @@ class Rng(Cell):
     """
 
     _kind = refs.NO_GRADIENT
+    _rollback = False  # Else a step that its keys made fail would fail for ever.
 
     def __init__(self, seed_or_key: Any) -> None:
         super().__init__(_to_key(seed_or_key))
 
     def __call__(self) -> jax.Array:
-        kept, fresh = _split(self.get())
-        with refs.marked(refs.Use.DRAW):
-            self.set(kept)
+        with refs.turn([self._live_ref()]):
+            kept, fresh = _split(self.get())
+            with refs.marked(refs.Use.DRAW):
+                self.set(kept)
         return fresh
 
 
@@ -372,16 +375,6 @@ class Narrowed(State):
     __deepcopy__ = None  # type: ignore[assignment]
 
 
-def owner_of(ref: refs.Ref) -> Cell | None:
-    """The cell around `ref`, or None for a bare `jax.Ref`."""
-    return _owners.get(id(ref))
-
-
-def describe_ref(ref: refs.Ref) -> str:
-    cell = owner_of(ref)
-    return f"a ref of {type_text(ref)}" if cell is None else cell._describe()
-
-
 def type_text(value: Any) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
@@ -406,7 +399,7 @@ def _to_key(seed: Any) -> jax.Array:
     raise TypeError(f"Rng takes one integer seed or one key, not {given}. To fork: cx.Rng(rng()).")
 
 
-def _loses_its_kind(given: Any, dtype: Any) -> bool:
+def loses_its_kind(given: Any, dtype: Any) -> bool:
     if refs.is_key(given) or refs.is_key(dtype):
         return True
     return any(

@@ -25,6 +25,11 @@ def cross(
             lambda *traced: cross(state, uses, pure, traced), *map(_as_array, arrays)
         )
 
+    with refs.turn(state):
+        return _read_run_write(state, uses, pure, arrays)
+
+
+def _read_run_write(state: Sequence[Ref], uses: Sequence[Use], pure: Pure, arrays: Arrays) -> Any:
     # The marks tell an enclosing boundary what these whole reads and writes amount to.
     values = []
     for ref, use in zip(state, uses, strict=True):

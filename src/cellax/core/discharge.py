@@ -41,10 +41,10 @@ def _evaluate(closed: Any, inputs: Values) -> list[Any]:
         rule = _RULES.get(eqn.primitive.name, _with_refs) if stateful else private_jax.bind
         with private_jax.context_of(eqn):
             known.update(zip(eqn.outvars, rule(eqn, operands), strict=True))
-    return [_as_array(v) if isinstance(v, Literal) else known[v] for v in jaxpr.outvars]
+    return [as_array(v) if isinstance(v, Literal) else known[v] for v in jaxpr.outvars]
 
 
-def _as_array(literal: Any) -> Any:
+def as_array(literal: Any) -> Any:
     return literal.val if literal.aval.dtype == jax.dtypes.float0 else jnp.asarray(literal.val)
 
 

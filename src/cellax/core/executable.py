@@ -4,7 +4,7 @@ import collections
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,66 +12,67 @@ import numpy as np
 
 from cellax.core import discharge, private_jax, refs
 from cellax.core.boundary import Arrays, Program
-from cellax.core.cell import describe_ref
+from cellax.core.refs import describe
+from cellax.core.turns import Turn, exhaust, locks_of
 
 _SHARED_PROGRAMS = 256
 _LONGEST_SHARED_TEXT = 2**24  # Longer means large constants, which sharing would keep alive.
 _shared: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-_exhaust = collections.deque[None](maxlen=0).extend
 
 
 class Executable:
     """A program bound to its refs' buffers. A call returns the output arrays."""
 
     def __init__(self, program: Program, arrays: Arrays, *, donate: bool) -> None:
-        buffers, slots = _buffers(program), [private_jax.buffer_slot(ref) for ref in program.refs]
-        self._refs = program.refs
+        self._refs, self._locks = program.refs, locks_of(program.refs)
         self._consts = [c if isinstance(c, jax.Array) else _on_device(c) for c in program.consts]
-        self._sources = _columns(slots)
-        self._targets = _columns([slots[i] for i in _output_order(program)])
+        self._sources = refs.slots_of(program.refs)
+        self._targets = refs.slots_of(program.refs[i] for i in _output_order(program))
         donate = donate and not private_jax.checks_values()
-        jitted = _jit(program, [buffer.sharding for buffer in buffers], donate)
         try:
-            self._run = _reuse(jitted, (*buffers, *self._consts, *arrays), len(buffers))
+            inputs = (*_buffer_types(program), *self._consts, *arrays)
+            self._run = _compiled(_jit(program, donate), inputs, len(program.refs))
         except Exception as error:
             self._explain(error)
             raise
 
     def __call__(self, arrays: Arrays) -> list[Any]:
-        inputs = (*map(getattr, *self._sources), *self._consts, *arrays)
-        # Lazy, so that the call and the commit happen within one C function.
-        results = itertools.chain.from_iterable(itertools.starmap(self._run, (inputs,)))
-        try:
-            _exhaust(map(setattr, *self._targets, results))
-            return list(results)
-        except Exception as error:
-            self._explain(error)
-            raise
+        with Turn(self._locks):
+            inputs = (*map(getattr, *self._sources), *self._consts, *arrays)
+            # Lazy, so that the call and the commit are one C function, which no signal can split.
+            results = itertools.chain.from_iterable(itertools.starmap(self._run, (inputs,)))
+            try:
+                exhaust(map(setattr, *self._targets, results))
+                return list(results)
+            except Exception as error:
+                self._explain(error)
+                raise
 
     def _explain(self, error: Exception) -> None:
-        if self._refs and isinstance(error, ValueError) and "device" in str(error):
-            ref = self._refs[0]
+        gone = [describe(ref) for ref in self._refs if private_jax.held_array(ref).is_deleted()]
+        if gone:
+            error.add_note(f"These cells have no value: {', '.join(gone)}. {refs.LOST_REMEDY}")
+        elif self._refs and isinstance(error, ValueError) and "device" in str(error):
+            places = {frozenset(ref.sharding.device_set): ref for ref in reversed(self._refs)}
+            where = ", and ".join(
+                f"{describe(ref)} is on {ref.sharding}" for ref in places.values()
+            )
             error.add_note(
-                "A step's cells and arguments must be on the same devices, and "
-                f"{describe_ref(ref)} "
-                f"is on {ref.sharding}. Create the cells under jax.set_mesh(mesh)."
+                f"A step's cells and arguments must be on the same devices, but {where}. Create "
+                "the cells under jax.set_mesh(mesh)."
             )
 
 
 def temporary_bytes(program: Program, arrays: Arrays) -> int:
     """XLA's figure for the scratch memory of the program, run in place. Runs nothing."""
-    buffers = _buffers(program)
-    jitted = _jit(program, [buffer.sharding for buffer in buffers], donate=True)
-    compiled = jitted.lower(*buffers, *program.consts, *arrays).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    lowered = _jit(program, donate=True).lower(*_buffer_types(program), *program.consts, *arrays)
+    return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
-def _buffers(program: Program) -> list[jax.Array]:
-    return [getattr(*private_jax.buffer_slot(ref)) for ref in program.refs]
-
-
-def _columns(slots: list[tuple[Any, str]]) -> tuple[list[Any], list[str]]:
-    return [holder for holder, _ in slots], [name for _, name in slots]
+def _buffer_types(program: Program) -> list[Any]:
+    """Not the buffers themselves, which another thread may donate meanwhile."""
+    buffers = map(getattr, *refs.slots_of(program.refs))
+    return [jax.ShapeDtypeStruct(b.shape, b.dtype, sharding=b.sharding) for b in buffers]
 
 
 def _output_order(program: Program) -> list[int]:
@@ -83,7 +84,8 @@ def _on_device(const: Any) -> jax.Array:
     return jax.device_put(np.array(const, jax.typeof(const).dtype))
 
 
-def _jit(program: Program, shardings: Sequence[Any], donate: bool) -> Any:
+def _jit(program: Program, donate: bool) -> Any:
+    shardings = [buffer.sharding for buffer in _buffer_types(program)]
     written = _output_order(program)
     # No closure over the program: a shared executable must not keep one model's refs alive.
     flat: Any = functools.partial(_run_on_buffers, program.jaxpr, len(shardings), written)
@@ -111,24 +113,27 @@ def _run_on_buffers(jaxpr: Any, state_count: int, written: list[int], *inputs: A
     return [*(jax.random.key_data(x) if refs.is_key(x.dtype) else x for x in new), *outputs]
 
 
-def _reuse(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., list[Any]]:
+def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., list[Any]]:
     """An earlier jitted function with the same lowered program if there is one, else this."""
     traced = jitted.trace(*inputs)
-    lowered = traced.lower()
+    lowered, key = traced.lower(), None
     if (
-        not private_jax.text_tells_all(lowered)
-        or len(text := lowered.as_text()) > _LONGEST_SHARED_TEXT
+        private_jax.text_tells_all(lowered)
+        and len(text := lowered.as_text()) < _LONGEST_SHARED_TEXT
     ):
-        return jitted
-    key = (
-        hashlib.sha256(text.encode()).digest(),
-        # The text has neither devices, nor weak types, nor the difference between keys and bits.
-        tuple(buffer.sharding for buffer in inputs[:state_count]),
-        tuple(traced.jaxpr.in_avals),
-        tuple(traced.jaxpr.out_avals),
-        private_jax.trace_settings(),
-    )
-    _shared[key] = jitted = _shared.pop(key, jitted)
-    if len(_shared) > _SHARED_PROGRAMS:
-        _shared.popitem(last=False)
-    return jitted
+        key = (
+            hashlib.sha256(text.encode()).digest(),
+            # The text has neither devices, nor weak types, nor what tells keys from their bits.
+            tuple(buffer.sharding for buffer in inputs[:state_count]),
+            tuple(traced.jaxpr.in_avals),
+            tuple(traced.jaxpr.out_avals),
+            private_jax.trace_settings(),
+        )
+    earlier = _shared.pop(key, None)
+    if earlier is None:
+        lowered.compile()  # Now, while no lock is held and Ctrl-C is not put off.
+    if key is not None:
+        _shared[key] = earlier or jitted
+        if len(_shared) > _SHARED_PROGRAMS:
+            _shared.popitem(last=False)
+    return earlier or jitted

@@ -61,14 +61,14 @@ def _update_in_place(
     ref: refs.Ref, entries: tuple[Any, ...], value: jax.Array, method: str
 ) -> None:
     """Outside `jit`, filling a replay buffer row by row must not copy it each time."""
-    held = private_jax.held_array(ref)
+    held = refs.held(ref)
     pattern = tuple(
         ":" if isinstance(e, slice) else e if e is None or e is ... else "i" for e in entries
     )
     positions = [entry for entry, kind in zip(entries, pattern, strict=True) if kind == "i"]
     positions = [np.array(p) if isinstance(p, np.ndarray) else p for p in positions]
     donate = not private_jax.checks_values()
-    refs.adopt(ref, _updater(pattern, method, held.sharding, donate)(held, positions, value))
+    refs.adopt([ref], [_updater(pattern, method, held.sharding, donate)(held, positions, value)])
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,8 @@ import contextlib
 import enum
 import functools
 import re
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,19 @@ import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
 from cellax.core import private_jax
+from cellax.core.turns import Turn, exhaust, locks_of
 
 Ref = Any  # A `jax.Ref`, or a tracer of one.
 
 # With the default kind, JAX repeats a write when it rematerialises.
 NO_GRADIENT = "no_grad_no_remat"
+
+
+LOST_REMEDY = (
+    "A call that failed had been lent its memory. Bring it back with cx.load or cx.write; "
+    "cx.jit(fn, donate=False) rules this out."
+)
+owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id of the ref.
 
 
 class Use(enum.Flag):
@@ -43,6 +52,16 @@ def marked(use: Use) -> contextlib.AbstractContextManager[None]:
 def mark_of(eqn: Any) -> Use | None:
     match = _MARK.search(str(eqn.source_info.name_stack))
     return Use(int(match[1])) if match else None
+
+
+def owner_of(ref: Ref) -> Any:
+    """The cell around `ref`, or None for a bare `jax.Ref`."""
+    return owners.get(id(ref))
+
+
+def describe(ref: Ref) -> str:
+    cell = owner_of(ref)
+    return f"a ref of {ref.dtype}{list(ref.shape)}" if cell is None else cell._describe()
 
 
 def is_array(value: Any) -> bool:
@@ -99,17 +118,33 @@ def create(value: jax.Array, kind: str | None) -> Ref:
     return jax.new_ref(value, kind=kind)
 
 
+def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
+    """Sole use of the refs' buffers. Under a trace there is nothing to guard."""
+    if not private_jax.is_eager():
+        return contextlib.nullcontext()
+    return Turn(locks_of(ref for ref in targets if not is_traced(ref)))
+
+
+def held(ref: Ref) -> jax.Array:
+    """The array inside a concrete ref, for use within a turn."""
+    value = private_jax.held_array(ref)
+    if value.is_deleted():
+        raise RuntimeError(f"{describe(ref)} has no value. {LOST_REMEDY}")
+    return value
+
+
 def load(ref: Ref) -> jax.Array:
-    if is_direct(ref):
-        held = private_jax.held_array(ref)
-        return _copier(held.sharding)(held)
-    return ref[...]
+    if not is_direct(ref):
+        return ref[...]
+    with turn([ref]):
+        value = held(ref)
+        return _copier(value.sharding)(value)
 
 
 def store(ref: Ref, value: jax.Array) -> None:
     """Writes a value that has the ref's shape and dtype."""
     if is_direct(ref):
-        adopt(ref, placed_copy(ref, value))
+        adopt([ref], [placed_copy(ref, value)])
     else:
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
 
@@ -117,9 +152,9 @@ def store(ref: Ref, value: jax.Array) -> None:
 def store_all(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
     """Writes every value or, if one cannot be placed, none."""
     if all(map(is_direct, targets)):
-        copies = [placed_copy(ref, value) for ref, value in zip(targets, values, strict=True)]
-        for ref, copy in zip(targets, copies, strict=True):
-            adopt(ref, copy)
+        adopt(
+            targets, [placed_copy(ref, value) for ref, value in zip(targets, values, strict=True)]
+        )
     else:
         for ref, value in zip(targets, values, strict=True):
             store(ref, value)
@@ -139,9 +174,17 @@ def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
     return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 
 
-def adopt(ref: Ref, value: jax.Array) -> None:
-    """Makes `value`, which nobody else may hold, the ref's buffer."""
-    setattr(*private_jax.buffer_slot(ref), private_jax.buffer_of(value))
+def adopt(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
+    """Makes the values, which nobody else may hold, the refs' buffers."""
+    buffers = [private_jax.buffer_of(value) for value in values]
+    with turn(targets):
+        exhaust(map(setattr, *slots_of(targets), buffers))
+
+
+def slots_of(targets: Iterable[Ref]) -> tuple[list[Any], list[str]]:
+    """The objects and attribute names to map `getattr` or `setattr` over."""
+    slots = [private_jax.buffer_slot(ref) for ref in targets]
+    return [holder for holder, _ in slots], [name for _, name in slots]
 
 
 def _stop_gradient(value: jax.Array) -> jax.Array:

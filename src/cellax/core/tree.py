@@ -53,7 +53,10 @@ def read(tree: Any) -> Any:
     {'steps': Array(3, dtype=int32), 'name': 'run'}
     """
     tree = view_of(tree)
-    return substitute(tree, {id(cell): cell.get() for cell in cell_paths(tree)})
+    found = cell_paths(tree)
+    with refs.turn(cell._live_ref() for cell in found):
+        values = {id(cell): cell.get() for cell in found}
+    return substitute(tree, values)
 
 
 def write(tree: Any, values: Any) -> None:

@@ -12,8 +12,12 @@ from cellax.core.cell import Cell, State, type_text
 from cellax.core.crossing import run_compiled
 from cellax.core.module import Module
 from cellax.core.tree import read, write
+from cellax.train.guards import is_safe
+from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
+from cellax.transforms.atomic import atomic
 from cellax.transforms.grad import of_params, trainable
+from cellax.transforms.microbatch import widened
 from cellax.transforms.transformed import check_count
 
 
@@ -23,6 +27,7 @@ class Optimizer(Module):
     `tx` sees a flat dict keyed like `cells(params, Param)`. A `Stack`'s cells keep their leading
     axis, which changes the result of whatever looks at an array's rank or norm.
     `unstack=True` shows `tx` each member apart, as a list would, at the cost of compile time.
+    `loss_scale=True` scales the loss for float16, and skips an update whose gradient overflows.
 
     >>> w = cx.Param(1.0)
     >>> opt = cx.Optimizer({"w": w}, optax.sgd(0.25))
@@ -31,7 +36,12 @@ class Optimizer(Module):
     """
 
     def __init__(
-        self, params: Any, tx: optax.GradientTransformation, *, unstack: bool = False
+        self,
+        params: Any,
+        tx: optax.GradientTransformation,
+        *,
+        loss_scale: bool = False,
+        unstack: bool = False,
     ) -> None:
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
@@ -43,6 +53,7 @@ class Optimizer(Module):
         self._update = optax.with_extra_args_support(tx).update
         self._layout = layout_of(self._params) if unstack else {}
         self.state = jax.tree.map(_slot, tx.init(apart(read(self._params), self._layout)))
+        self.loss_scale = LossScale() if loss_scale else None
 
     def _cx_parts(self) -> dict[str, Any]:
         return {name: v for name, v in super()._cx_parts().items() if name != "_params"}
@@ -71,7 +82,10 @@ class Optimizer(Module):
             fn, args, kwargs, self._params, has_aux=has_aux, microbatch=microbatch
         )
         loss_at = objective.as_function()
-        out, flat_grads = objective.value_and_grad()
+        scale = 1.0 if self.loss_scale is None else self.loss_scale.scale[...]
+        out, flat_grads = objective.value_and_grad(scale)
+        if self.loss_scale is not None:
+            flat_grads = [(widened(g) / scale).astype(g.dtype) for g in flat_grads]
         # For a complex parameter, the way down is the conjugate of JAX's gradient.
         grads = {
             path: jnp.conj(g) if jnp.iscomplexobj(g) else g
@@ -87,6 +101,14 @@ class Optimizer(Module):
         return out
 
     def _apply(self, grads: dict[str, jax.Array], /, **extra_args: Any) -> None:
+        if self.loss_scale is None:
+            self._step(grads, extra_args)
+        else:
+            fits = is_safe(grads)
+            atomic(lambda: self._step(grads, extra_args), check=lambda _: fits)()
+            self.loss_scale.adjust(fits, list(grads.values()))
+
+    def _step(self, grads: dict[str, jax.Array], extra_args: dict[str, Any]) -> None:
         params, grads = apart(read(self._params), self._layout), apart(grads, self._layout)
         updates, state = self._update(grads, read(self.state), params, **extra_args)
         params = together(optax.apply_updates(params, updates), self._layout)

@@ -109,7 +109,7 @@ def _kept_copy(cell: Cell) -> State:
     # In 16 bits, a small step rounds to nothing and the copy never moves.
     if refs.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
-    kept = State(value, merge=cell._merge)
+    kept = State(value, rollback=cell._rollback, merge=cell._merge)
     kept._member_depths = cell._member_depths
     kept._name = paths.join("SlowModel", cell._label())
     return kept

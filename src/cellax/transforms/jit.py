@@ -13,6 +13,7 @@ from cellax.core import boundary, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.executable import Executable
+from cellax.core.keys import typed_key
 from cellax.core.opaque import Composite, Opaque, is_opaque
 from cellax.core.private_jax import (
     ConcreteArray,
@@ -22,7 +23,7 @@ from cellax.core.private_jax import (
     trace_settings,
 )
 from cellax.core.skeleton import is_numeric, split
-from cellax.transforms.signature import Parameters, Static, differences, numpy_type, static_key
+from cellax.transforms.signature import Parameters, Static, differences, numpy_type
 from cellax.transforms.transformed import Transformed, check_count
 
 P = ParamSpec("P")
@@ -181,7 +182,7 @@ class _Jit(Transformed):
             return id(leaf)
         if isinstance(leaf, Static):
             try:
-                return static_key(leaf.value, by_identity)
+                return typed_key(leaf.value, by_identity)
             except TypeError:
                 problem = (
                     f"is static, but its {type(leaf.value).__name__} cannot be hashed. Pass a "

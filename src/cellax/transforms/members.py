@@ -8,10 +8,10 @@ from jax.extend.core import mapped_aval
 
 from cellax.core import boundary, refs
 from cellax.core.boundary import Program
-from cellax.core.cell import Cell, describe_ref
+from cellax.core.cell import Cell
 from cellax.core.copying import substitute
 from cellax.core.opaque import Opaque, is_opaque, view_of
-from cellax.core.refs import Ref, Use
+from cellax.core.refs import Ref, Use, describe
 from cellax.core.skeleton import is_numeric
 from cellax.core.stack import Stack
 from cellax.core.tree import cells
@@ -138,7 +138,7 @@ class Members:
             whole = whole_uses.get(id(ref), Use.NONE)
             if whole and use and (whole | use) & refs.Use.CHANGE:
                 raise ValueError(
-                    f"{program.name} uses {describe_ref(ref)} both one member at a time and whole, "
+                    f"{program.name} uses {describe(ref)} both one member at a time and whole, "
                     "and writes it. Use it one way, or read the whole value beforehand."
                 )
         return [*program.refs, *mapped]

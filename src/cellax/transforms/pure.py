@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core import boundary
-from cellax.core.cell import Cell, describe_ref, type_text
+from cellax.core.cell import Cell, type_text
+from cellax.core.refs import describe
 from cellax.core.tree import cells
 from cellax.transforms.transformed import Transformed
 
@@ -46,7 +47,7 @@ class _Pure(Transformed):
         for ref in program.refs:
             if id(ref) not in path_of:
                 raise ValueError(
-                    f"{program.name} uses {describe_ref(ref)}, which is not in the tree given to "
+                    f"{program.name} uses {describe(ref)}, which is not in the tree given to "
                     "cx.pure. Add it, as in cx.pure(fn, {'model': model, 'rng': rng})."
                 )
         touched = [path_of[id(ref)] for ref in program.refs]

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core import refs
-from cellax.core.cell import describe_ref, owner_of
-from cellax.core.refs import Ref, Use
+from cellax.core.refs import Ref, Use, describe, owner_of
 
 
 class SharedWriteError(ValueError):
@@ -26,7 +25,7 @@ class SharedWrite:
     """One shared cell that members write: what each sees, what each gives, and the new value."""
 
     def __init__(self, ref: Ref, use: Use, *, replicas: bool, members: str) -> None:
-        self._name, self._use, self._members = describe_ref(ref), use, members
+        self._name, self._use, self._members = describe(ref), use, members
         merge = getattr(owner_of(ref), "_merge", None)
         if use & Use.CHANGE == Use.DRAW:
             self.rule = Rule.KEYS

@@ -1,9 +1,7 @@
 """The signature of a call to `jit`: all that decides whether an earlier trace still serves."""
 
-import dataclasses
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,32 +20,6 @@ class Static:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-
-def static_key(value: Any, by_identity: list[Any]) -> Any:
-    """A key that tells 1 from 1.0 and True at any depth. Adds what it keys by `id` to the list."""
-    kind = type(value)
-    if value is None or kind in (bool, int, str):
-        return kind, value
-    if isinstance(value, float | complex | np.generic):
-        return kind, repr(value)  # Tells 0.0 from -0.0, and lets NaN equal itself.
-    if isinstance(value, Opaque) or kind.__eq__ is object.__eq__:
-        by_identity.append(value)
-        return id(value)
-    if isinstance(value, tuple):
-        return kind, *(static_key(item, by_identity) for item in value)
-    if isinstance(value, frozenset):
-        return kind, frozenset(static_key(item, by_identity) for item in value)
-    if isinstance(value, types.MethodType):
-        by_identity.append(value.__self__)
-        return kind, value.__func__, id(value.__self__)
-    if dataclasses.is_dataclass(value) and kind.__hash__ is not None:
-        fields = [getattr(value, f.name) for f in dataclasses.fields(value) if f.compare]
-        count, keys = len(by_identity), tuple(static_key(field, by_identity) for field in fields)
-        # Its own `__eq__` may see more than the fields, but must not keep a model alive.
-        return kind, keys, value if len(by_identity) == count else None
-    hash(value)
-    return kind, value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,1 @@
+"""Saving and loading cells, in safetensors files."""

@@ -1,0 +1,136 @@
+"""Pairs the arrays of a file with cells, also between `blocks.w` and `blocks.0.w`, `blocks.1.w`."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cellax.core.cell import Cell
+from cellax.io.reading import Stored
+
+Index = tuple[int, ...]
+
+
+@dataclasses.dataclass
+class Source:
+    """The value for a cell: one array, or one for each place along the leading axes `lengths`."""
+
+    parts: list[Stored]
+    lengths: tuple[int, ...] = ()
+
+
+class Pairing:
+    """`sources` has what the file offers for each cell; a tied one may get several."""
+
+    def __init__(self, arrays: Mapping[str, Stored], targets: Mapping[str, Cell]) -> None:
+        self.sources: dict[Cell, list[Source]] = collections.defaultdict(list)
+        self.problems: list[str] = []
+        self.unused = {path: array for path, array in arrays.items() if path not in targets}
+        for path in arrays.keys() & targets.keys():
+            self.sources[targets[path]].append(Source([arrays[path]]))
+        open_targets = {path: cell for path, cell in targets.items() if path not in arrays}
+        self._stack_up(open_targets)
+        self._take_apart({p: c for p, c in open_targets.items() if c not in self.sources})
+
+    def _stack_up(self, targets: Mapping[str, Cell]) -> None:
+        for path, groups in _groups(self.unused, targets).items():
+            cell = targets[path]
+            groups = [group for group in groups if self.unused.keys() >= set(group.values())]
+            depth = len(cell._member_depths)
+            # A stacked cell knows where its numbers go, which settles `a.0.0.w`.
+            known = [
+                g
+                for g in groups
+                if all(len(i) == depth and cell._member_path(path, i) == n for i, n in g.items())
+            ]
+            fits = []
+            for group in known or groups:
+                axes = cell.ndim - len(self.unused[min(group.values())].shape)
+                fits += _grids(group, cell.shape[:axes]) if axes >= depth else []
+            if len(fits) == 1:
+                for grid in fits[0]:
+                    parts = [self.unused.pop(name) for _, name in sorted(grid.items())]
+                    self.sources[cell].append(Source(parts, cell.shape[: len(min(grid))]))
+            elif groups:
+                self._refuse(
+                    path,
+                    cell.shape,
+                    "file",
+                    {n: self.unused[n].shape for n in groups[0].values()},
+                    fits,
+                )
+
+    def _take_apart(self, targets: Mapping[str, Cell]) -> None:
+        for path, groups in _groups(targets, self.unused).items():
+            array, fits = self.unused.pop(path), []
+            for group in groups:
+                axes = len(array.shape) - targets[min(group.values())].ndim
+                for grids in _grids(group, array.shape[:axes]) if axes >= 0 else ():
+                    if all(
+                        targets[name] is targets[grids[0][i]]
+                        for grid in grids
+                        for i, name in grid.items()
+                    ):
+                        fits.append(grids)
+            if len(fits) == 1:
+                for index, name in fits[0][0].items():
+                    self.sources[targets[name]].append(Source([array.part(index)]))
+            else:
+                self._refuse(
+                    path,
+                    array.shape,
+                    "tree",
+                    {n: targets[n].shape for n in groups[0].values()},
+                    fits,
+                )
+
+    def _refuse(
+        self, path: str, shape: Index, side: str, members: Mapping[str, Index], fits: list[Any]
+    ) -> None:
+        listed = ", ".join(f"'{name}' {list(members[name])}" for name in list(members)[:4])
+        listed += f" and {len(members) - 4} more" if len(members) > 4 else ""
+        why = "they fit it in several ways; use rename" if fits else "they do not make up the stack"
+        self.problems.append(
+            f"'{path}' has shape {list(shape)}, and the {side} has {listed}: {why}"
+        )
+
+
+def _groups(
+    numbered: Mapping[str, object], wholes: Mapping[str, object]
+) -> dict[str, list[dict[Index, str]]]:
+    """For each of `wholes`, the sets of `numbered` paths that are it with numbers put in."""
+    found: dict[str, dict[Index, dict[Index, str]]] = collections.defaultdict(dict)
+    for name in numbered:
+        for whole, places, index in _without_numbers(name):
+            if whole in wholes:
+                found[whole].setdefault(places, {})[index] = name
+    return {whole: list(groups.values()) for whole, groups in found.items()}
+
+
+def _without_numbers(name: str) -> Iterator[tuple[str, Index, Index]]:
+    parts = name.split(".")
+    numbers = [i for i, part in enumerate(parts) if part.isascii() and part.isdecimal()]
+    for count in range(1, min(len(numbers), 4) + 1):
+        for places in itertools.combinations(numbers, count):
+            rest = ".".join(part for i, part in enumerate(parts) if i not in places)
+            yield rest, places, tuple(int(parts[i]) for i in places)
+
+
+def _grids(group: Mapping[Index, str], lengths: Index) -> list[list[dict[Index, str]]]:
+    """The ways to read some of the group's numbers as the places along axes of these lengths.
+
+    The other numbers are of stacks whose members share the cell. Each value of them has a grid.
+    """
+    if math.prod(lengths) > len(group):
+        return []
+    places, ways = set(itertools.product(*map(range, lengths))), []
+    for axes in itertools.combinations(range(len(min(group))), len(lengths)):
+        grids: dict[Index, dict[Index, str]] = collections.defaultdict(dict)
+        for index, name in group.items():
+            others = tuple(number for i, number in enumerate(index) if i not in axes)
+            grids[others][tuple(index[i] for i in axes)] = name
+        if all(grid.keys() == places for grid in grids.values()):
+            ways.append(list(grids.values()))
+    return ways

@@ -1,0 +1,107 @@
+"""`save`: the cells of a tree in one safetensors file, which is replaced atomically."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from cellax.core import private_jax, refs
+from cellax.core.cell import Cell
+from cellax.core.tree import cells
+from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Saves the cells of `tree` by path. Whatever happens, `path` is the old file or the new one.
+
+    >>> path = getfixture("tmp_path") / "model.safetensors"
+    >>> cx.save(path, {"w": cx.Param(1.0)})
+    >>> path.exists()
+    True
+    """
+    found = cells_for_file(tree, "save")
+    if "__metadata__" in found:
+        raise ValueError("safetensors reserves the path '__metadata__'. Rename that cell.")
+    live = [cell._live_ref() for cell in found.values()]
+    with refs.turn(live):
+        values = {name: refs.held(ref) for name, ref in zip(found, live, strict=True)}
+        for name, value in values.items():
+            if not (value.is_fully_addressable or value.is_fully_replicated):
+                raise ValueError(
+                    f"{found[name]._describe()} is spread over several processes. Save "
+                    "cx.read(cx.cells(tree)) with Orbax, and restore it with cx.write."
+                )
+        # Wide dtypes go first, so that every array is aligned.
+        encodings = {name: Encoding.of(value) for name, value in values.items()}
+        encodings = dict(sorted(encodings.items(), key=lambda e: -DTYPES[e[1].code].itemsize))
+        # We write by hand: the library wants all arrays in host memory at once.
+        with _replacing(Path(path).resolve()) as file:
+            file.write(_header(encodings))
+            for name in encodings:
+                # Of a copy, for an array keeps its host value, and could not be donated then.
+                on_host = np.asarray(private_jax.buffer_of(found[name].get()))
+                file.write(np.ascontiguousarray(on_host).reshape(-1).view(np.uint8).data)
+
+
+def cells_for_file(tree: Any, action: str) -> dict[str, Cell]:
+    if not private_jax.is_eager():
+        raise RuntimeError(f"{action} works on values, so call it outside every transform.")
+    found = cells(tree)
+    if not found:
+        raise ValueError(
+            f"This {type(tree).__name__} holds no cells to {action}. For plain arrays, use cx.wrap."
+        )
+    return found
+
+
+def _header(encodings: dict[str, Encoding]) -> bytes:
+    notes = {name: encoding.note for name, encoding in encodings.items() if encoding.note}
+    entries: dict[str, Any] = {
+        "__metadata__": {VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(notes)}
+    }
+    end = 0
+    for name, encoding in encodings.items():
+        start, end = end, end + encoding.nbytes
+        entries[name] = {
+            "dtype": encoding.code,
+            "shape": encoding.shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to save to.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        os.replace(partial, path)
+    except OSError as error:
+        error.add_note(f"Nothing was saved, and {path} is as it was.")
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    # The new name lasts through a power cut only once its folder is synced, where one can be.
+    with contextlib.suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,140 @@
+"""`atomic`: all of a function's writes land, or none."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cellax.core import boundary, refs
+from cellax.core.boundary import Arrays, Program
+from cellax.core.crossing import cross
+from cellax.core.refs import describe, owner_of
+from cellax.transforms.deferring import Deferred
+from cellax.transforms.transformed import Transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verdict:
+    """Whether an atomic call's writes landed. `ok` is a bool array, per member under a map."""
+
+    ok: jax.Array
+    _spoiled: jax.Array  # One flag for each of the names.
+    _names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    def culprits(self) -> list[str]:
+        """The cells in which a finite entry would have turned non-finite, in any member or step."""
+        if refs.is_traced(self._spoiled):
+            raise TypeError("culprits() needs values. Return the verdict, and ask it outside.")
+        # A map may have put its axis before or after ours, so look for the one that `ok` lacks.
+        shape, spoiled = self._spoiled.shape, np.asarray(self._spoiled)
+        axis = next(
+            i for i in reversed(range(len(shape))) if shape[:i] + shape[i + 1 :] == self.ok.shape
+        )
+        return [
+            name
+            for name, flags in zip(self._names, np.moveaxis(spoiled, axis, 0), strict=True)
+            if flags.any()
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self.ok)
+
+    def __repr__(self) -> str:
+        return f"Verdict(ok={self.ok})"
+
+
+def atomic(
+    fn: Callable[P, R], *, check: Callable[[R], Any] | None = None
+) -> Callable[P, tuple[R, Verdict]]:
+    """Returns `(out, verdict)`. All of `fn`'s writes land, or none.
+
+    By default none land if one would turn a finite entry non-finite. With `check`, `check(out)`
+    alone decides. An `Rng`, and a `State` with `rollback=False`, always land.
+
+    >>> w, steps = cx.Param(1.0), cx.State(0)
+    >>> @cx.atomic
+    ... def step(x):
+    ...     steps.addupdate(1)
+    ...     w[...] /= x
+    >>> _, verdict = step(0.0)
+    >>> print(verdict.ok, w[...], steps[...], len(verdict.culprits()))
+    False 1.0 0 1
+    """
+    if check is not None and not callable(check):
+        raise TypeError(f"check must be a function of the result, not {check!r}.")
+    return _Atomic(fn, check)
+
+
+class _Atomic(Transformed):
+    def __init__(self, fn: Callable[..., Any], check: Callable[[Any], Any] | None) -> None:
+        super().__init__(fn)
+        self._check = check
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        def checked(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            out = self._fn(*args, **kwargs)
+            return out, None if self._check is None else _as_decision(self._check(out))
+
+        checked.__name__ = boundary.name_of(self._fn)
+        program, arrays = boundary.trace_call(checked, args, kwargs)
+        floats = [i for i in program.written if refs.is_inexact(program.refs[i].dtype)]
+        watched = [] if self._check else floats
+        pure = functools.partial(_all_or_none, program, watched, self._check is not None)
+        outputs, ok, spoiled = cross(program.refs, program.uses, pure, arrays, compiled=True)
+        names = tuple(describe(program.refs[i]) for i in watched)
+        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, names)
+
+
+def _as_decision(answer: Any) -> jax.Array:
+    if (
+        not isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array)
+        or jnp.shape(answer) != ()
+        or jnp.result_type(answer) != np.bool_
+    ):
+        raise TypeError(
+            f"check must return one bool, as jnp.isfinite(loss).all() does, not {answer!r}."
+        )
+    return jnp.asarray(answer)
+
+
+def _all_or_none(
+    program: Program, watched: list[int], has_check: bool, state: list[Any], arrays: list[Any]
+) -> tuple[Any, Arrays]:
+    undone = [i for i in program.written if getattr(owner_of(program.refs[i]), "_rollback", True)]
+    kept = [i for i in program.written if i not in undone]
+
+    def run(state: list[Any], arrays: list[Any]) -> tuple[Any, list[Any]]:
+        outputs, new = program(state, arrays)
+        changes = dict(zip(program.written, new, strict=True))
+        return (outputs, [changes[i] for i in kept]), [changes[i] for i in undone]
+
+    # What the verdict does not need runs inside the branch, where it can update in place. The
+    # default verdict needs every new value, so it computes their cheap last steps twice.
+    deferred = Deferred(run, state, arrays, only_cheap=bool(watched))
+    outputs, kept_values = deferred.early
+    flags = []
+    if watched:
+        new = dict(zip([*kept, *undone], [*kept_values, *deferred.late()], strict=True))
+        flags = [
+            _on_any_device(jnp.any(jnp.isfinite(state[i]) & ~jnp.isfinite(new[i]))) for i in watched
+        ]
+    spoiled = jnp.array(flags, bool)
+    ok = ~_on_any_device(~outputs[-1]) if has_check else ~spoiled.any()
+
+    landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
+    final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
+    return (outputs, ok, spoiled), [final[i] for i in program.written]
+
+
+def _on_any_device(flag: jax.Array) -> jax.Array:
+    """Inside `shard_map`, the devices share one verdict."""
+    axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    return jax.lax.pmax(flag.astype(jnp.int32), axes) > 0 if axes else flag

@@ -1,0 +1,94 @@
+"""Caches whose keys tell apart whatever would give another trace."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from cellax.core.keys import typed_key
+from cellax.core.private_jax import trace_settings
+
+
+class _Call:
+    """The arguments of a call, which compare by a key."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs  # Held, so that no `id` in the key is used again.
+        self.key = typed_key((args, tuple(sorted(kwargs.items()))), []), trace_settings()
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.key == other.key
+
+
+def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
+    """As `functools.lru_cache`, but keyed on types at any depth, and on JAX's trace settings."""
+    if callable(max_size):
+        return cache()(max_size)
+
+    def decorate(f: Callable[..., Any]) -> Any:
+        cached = functools.lru_cache(max_size)(lambda call: f(*call.args, **call.kwargs))
+        wrapper: Any = functools.wraps(f)(lambda *args, **kwargs: cached(_Call(args, kwargs)))
+        wrapper.cache_clear, wrapper.cache_info = cached.cache_clear, cached.cache_info
+        return wrapper
+
+    return decorate
+
+
+def memoize(f: Callable[..., Any]) -> Any:
+    """`cache` with no limit."""
+    return cache(None)(f)
+
+
+class HashableFunction:
+    """`f`, equal to another if the code, the defaults, the bound `self` and `closure` are.
+
+    `closure` must hold whatever else `f` depends on.
+    """
+
+    def __init__(self, f: Callable[..., Any], closure: Hashable) -> None:
+        self.f, self.closure = f, closure
+        self._key = _function_key(f), typed_key(closure, [])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.f(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HashableFunction) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"HashableFunction({self.f!r}, closure={self.closure!r})"
+
+
+def as_hashable_function(closure: Hashable) -> Callable[[Callable[..., Any]], HashableFunction]:
+    """`HashableFunction` as a decorator."""
+    return lambda f: HashableFunction(f, closure)
+
+
+def _function_key(f: Any) -> Hashable:
+    if isinstance(f, types.MethodType):
+        return _function_key(f.__func__), id(f.__self__)
+    if isinstance(f, functools.partial):
+        return _function_key(f.func), _arguments_key(f.args, f.keywords)
+    if isinstance(f, types.FunctionType):
+        return (
+            f.__code__,
+            id(f.__globals__),
+            _arguments_key(f.__defaults__ or (), f.__kwdefaults__ or {}),
+        )
+    return typed_key(f, [])
+
+
+def _arguments_key(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+    def key(value: Any) -> Hashable:
+        try:
+            return typed_key(value, [])
+        except TypeError:  # A list or an array counts as itself alone.
+            return id(value)
+
+    return tuple(map(key, args)), tuple((name, key(keywords[name])) for name in sorted(keywords))

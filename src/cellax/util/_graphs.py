@@ -1,0 +1,59 @@
+"""Orders: of a graph's nodes, and of a set's items."""
+
+from collections.abc import Hashable, Iterable, Iterator, MutableSet
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+_DONE: Any = object()
+
+
+def toposort(end_nodes: Iterable[Any]) -> list[Any]:
+    """All nodes that `end_nodes` reach through `.parents`, each once and after its parents."""
+    ordered: dict[int, Any] = {}
+    # The nodes being visited, outermost first. No recursion, so a chain may be of any length.
+    trail: dict[int, Any] = {}
+    pending: list[Iterator[Any]] = [iter(end_nodes)]
+    while pending:
+        node = next(pending[-1], _DONE)
+        if node is _DONE:
+            pending.pop()
+            if trail:
+                ordered.update([trail.popitem()])
+        elif id(node) in trail:
+            cycle = [*list(trail.values())[list(trail).index(id(node)) :], node]
+            raise ValueError(f"The graph has a cycle: {' -> '.join(map(repr, cycle))}.")
+        elif id(node) not in ordered:
+            trail[id(node)] = node
+            pending.append(iter(node.parents))
+    return list(ordered.values())
+
+
+class OrderedSet(MutableSet[T]):
+    """A set that iterates in the order of first insertion, so that traces are reproducible."""
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._items = dict.fromkeys(items)
+
+    def add(self, value: T) -> None:
+        self._items[value] = None
+
+    def discard(self, value: T) -> None:
+        self._items.pop(value, None)
+
+    def update(self, items: Iterable[T]) -> None:
+        self._items.update(dict.fromkeys(items))
+
+    def __and__(self, other: Any) -> "OrderedSet[T]":
+        return OrderedSet(item for item in self if item in other)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._items
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"OrderedSet({list(self)})"

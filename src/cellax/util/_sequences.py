@@ -1,0 +1,112 @@
+"""Zipping, splitting and indexing, with errors where the built-ins would drop something."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+
+
+def safe_zip(*iterables: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """`zip` as a list. Lengths that differ raise."""
+    return list(zip(*iterables, strict=True))
+
+
+def safe_map(f: Callable[..., A], *iterables: Iterable[Any]) -> list[A]:
+    """`map` as a list. Lengths that differ raise before `f` is called."""
+    return list(itertools.starmap(f, safe_zip(*iterables)))
+
+
+def unzip2(pairs: Iterable[tuple[A, B]]) -> tuple[tuple[A, ...], tuple[B, ...]]:
+    """Two tuples from pairs, also from none."""
+    firsts, seconds = safe_zip(*pairs) or ((), ())
+    return firsts, seconds
+
+
+def unzip3(triples: Iterable[tuple[A, B, C]]) -> tuple[tuple[A, ...], tuple[B, ...], tuple[C, ...]]:
+    """Three tuples from triples, also from none."""
+    firsts, seconds, thirds = safe_zip(*triples) or ((), (), ())
+    return firsts, seconds, thirds
+
+
+def subvals(items: Iterable[A], replacements: Iterable[tuple[int, A]]) -> tuple[A, ...]:
+    """`items` as a tuple, with each `(index, value)` of `replacements` put in."""
+    result = list(items)
+    for index, value in replacements:
+        result[index] = value
+    return tuple(result)
+
+
+def split_list(items: Iterable[A], sizes: Iterable[int]) -> list[list[A]]:
+    """Lists of the given sizes, and one more with the rest."""
+    items, sizes = list(items), list(sizes)
+    if min(sizes, default=0) < 0 or sum(sizes) > len(items):
+        raise ValueError(f"Cannot take pieces of sizes {sizes} from {len(items)} items.")
+    return [
+        items[start:end]
+        for start, end in itertools.pairwise([0, *itertools.accumulate(sizes), len(items)])
+    ]
+
+
+def split_dict(mapping: Mapping[A, B], names: Iterable[A]) -> list[B]:
+    """The values in the order of `names`, which must be exactly the keys."""
+    names = list(names)
+    if len(names) != len(mapping) or set(names) != set(mapping):
+        raise ValueError(f"The names {names} must be exactly the keys {list(mapping)}.")
+    return [mapping[name] for name in names]
+
+
+def partition_list(flags: Iterable[Any], items: Iterable[A]) -> tuple[list[A], list[A]]:
+    """The items whose flag is false, and those whose flag is true."""
+    pairs = safe_zip(flags, items)
+    return [item for flag, item in pairs if not flag], [item for flag, item in pairs if flag]
+
+
+def split_merge(
+    predicate: Callable[[A], Any], items: Iterable[A]
+) -> tuple[list[A], list[A], Callable[[Sequence[B], Sequence[B]], list[B]]]:
+    """The items for which `predicate` holds, the others, and a function that merges two such."""
+    items = list(items)
+    flags = [bool(predicate(item)) for item in items]
+    others, chosen = partition_list(flags, items)
+    counts = len(chosen), len(others)
+
+    def merge(new_chosen: Sequence[B], new_others: Sequence[B]) -> list[B]:
+        if (len(new_chosen), len(new_others)) != counts:
+            raise ValueError(
+                f"merge needs lists of lengths {counts}, not {len(new_chosen), len(new_others)}."
+            )
+        sides = iter(new_others), iter(new_chosen)
+        return [next(sides[flag]) for flag in flags]
+
+    return chosen, others, merge
+
+
+def tuple_insert(items: tuple[A, ...], index: int, value: A) -> tuple[A, ...]:
+    """`items` with `value` at `index`, which runs from 0 to their number."""
+    if not 0 <= index <= len(items):
+        raise IndexError(f"Cannot insert at {index} into {len(items)} items.")
+    return (*items[:index], value, *items[index:])
+
+
+def tuple_delete(items: tuple[A, ...], index: int) -> tuple[A, ...]:
+    """`items` without the one at `index`, which is not negative."""
+    if not 0 <= index < len(items):
+        raise IndexError(f"Cannot delete at {index} from {len(items)} items.")
+    return (*items[:index], *items[index + 1 :])
+
+
+def canonicalize_axis(axis: SupportsIndex, ndim: int) -> int:
+    """`axis`, counted from the front."""
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of bounds for an array of dimension {ndim}.")
+    return axis % ndim
+
+
+def ceil_of_ratio(x: int, y: int) -> int:
+    """`x / y` rounded up, exactly."""
+    return -(-x // y)
