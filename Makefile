@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench check-llm bench-llm
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -19,10 +19,18 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	status=0; for name in core memory guards; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
+# These two download a model, and install PyTorch.
+check-llm: $(VENV)/.llm
+	$(BIN)/python benchmarks/llm.py check
+
+bench-llm: $(VENV)/.llm
+	$(BIN)/python benchmarks/llm.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One marker file for each extra that is installed.
+.PRECIOUS: $(VENV)/.%
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]"
 	touch $@

@@ -1,6 +1,8 @@
 """Helpers that the tests share."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -61,3 +63,11 @@ class Bag(cx.Module):
     def __init__(self, **attributes):
         for name, value in attributes.items():
             setattr(self, name, value)
+
+
+def run_page(name):
+    """Runs the Python blocks of a page of the docs, in order, and returns their variables."""
+    text, variables = (Path(__file__).parent.parent / name).read_text(), {"__name__": "__main__"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        exec(compile(block, str(name), "exec", dont_inherit=True), variables)
+    return variables

@@ -282,7 +282,7 @@ def test_sharded_data_needs_cells_on_its_mesh():
     mesh = jax.make_mesh((8,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
     x = jax.device_put(normal(8), jax.NamedSharding(mesh, jax.P("data")))
     outside = cx.State(jnp.zeros(8))
-    with pytest.raises(ValueError, match=r"State \(created at.*set_mesh"):
+    with pytest.raises(ValueError, match=r"State \(created at.*cx.shard"):
         cx.jit(outside.addupdate)(x)
     assert not outside[...].any()
     zeros = jnp.zeros(8)

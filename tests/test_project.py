@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import run_page
 
 import cellax as cx
 
@@ -40,8 +41,6 @@ def test_each_public_name_is_documented(module):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = page.read_text(), {"__name__": "__main__"}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        exec(compile(block, page.name, "exec"), namespace)
-    for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
+    run_page(page)
+    for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link

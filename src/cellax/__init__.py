@@ -3,6 +3,7 @@
 from cellax import nn, util
 from cellax.core.cell import Cell, Param, Rng, State
 from cellax.core.module import Module
+from cellax.core.replace import replace
 from cellax.core.stack import Stack
 from cellax.core.tree import cells, read, wrap, write
 from cellax.io.load import load
@@ -20,6 +21,8 @@ from cellax.transforms.layer_scan import LayerScan
 from cellax.transforms.lmap import lmap
 from cellax.transforms.pure import pure
 from cellax.transforms.scan import scan
+from cellax.transforms.shard import create_sharded, shard
+from cellax.transforms.shard_map import shard_map
 from cellax.transforms.smap import smap
 from cellax.transforms.vmap import vmap
 
@@ -40,6 +43,7 @@ __all__ = [
     "checkpoint",
     "conditionally_mask",
     "conditionally_transform",
+    "create_sharded",
     "grad",
     "inspect",
     "jit",
@@ -48,8 +52,11 @@ __all__ = [
     "nn",
     "pure",
     "read",
+    "replace",
     "save",
     "scan",
+    "shard",
+    "shard_map",
     "smap",
     "util",
     "value_and_grad",

@@ -4,6 +4,7 @@ Every transform traces its function here, applies JAX's transform to the program
 """
 
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -66,7 +67,13 @@ def trace(
     flat.__name__ = flat.__qualname__ = name
     slots = [jax.ref.AbstractRef(aval, kind=cell._kind) for cell, aval in stand_ins]
     with scope.tracing() as traced:
-        closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
+        try:
+            closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
+        except Exception as error:
+            if traced.by_mesh and re.search(r"(?i)mesh.* should (match|be equal)", str(error)):
+                places = [f"{describe(ref)} is on {mesh}" for mesh, ref in traced.by_mesh.items()]
+                error.add_note(f"{', and '.join(places)}. Move them to one mesh with cx.shard.")
+            raise
         _refuse_kept_cells(traced, skeletons[0], name)
 
     closed_over = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))

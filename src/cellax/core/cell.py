@@ -1,7 +1,6 @@
 """Cells: arrays that you can write to."""
 
 import contextlib
-import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -11,18 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, private_jax, refs
+from cellax.core import indexing, placement, private_jax, refs
 from cellax.core.opaque import Opaque, attributes
-from cellax.core.scope import current
+from cellax.core.scope import current, serials
 
 CUSTOM_RULE_REMEDY = (
     "JAX would drop the custom rule or misplace the access. Read the cell outside the function "
     "and pass its value in; write to it outside too."
 )
 
-serials = itertools.count()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended")
+_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_views")
 
 
 class Cell(Opaque):
@@ -68,7 +66,7 @@ class Cell(Opaque):
     @property
     def sharding(self) -> jax.sharding.Sharding:
         ref = self._live_ref()
-        return self._aval.sharding if refs.is_traced(ref) else ref.sharding
+        return jax.typeof(ref).sharding if refs.is_traced(ref) or current.varying else ref.sharding
 
     def get(self, idx: Any = ...) -> jax.Array:
         """The value at `idx`. Later writes do not change it."""
@@ -118,6 +116,7 @@ class Cell(Opaque):
         """`value` with the cell's shape and dtype."""
         value = self._to_array(value, self._aval.dtype)
         if value.shape == self.shape:
+            refs.check_spread(self._live_ref(), value)
             return value
         try:
             return jnp.broadcast_to(value, self.shape)
@@ -174,6 +173,7 @@ class Cell(Opaque):
 
     def _bind(self, ref: refs.Ref, *, stand_in: bool = False) -> None:
         self._ref, self._aval, self._serial = ref, jax.typeof(ref).inner_aval, next(serials)
+        self._views: dict[Any, refs.Ref] = {}
         refs.owners[id(ref)] = self
         if current.scope is not None and stand_in:
             current.scope.stand_ins.append(self)
@@ -191,6 +191,13 @@ class Cell(Opaque):
     def _holding(self, value: jax.Array) -> Self:
         return self._like(refs.create(value, self._kind))
 
+    def _beside(self, value: Any) -> jax.Array:
+        """`value`, on the devices where a cell that goes with this one belongs."""
+        value = jnp.asarray(value)
+        if not refs.is_direct(self._live_ref()):
+            return value
+        return placement.place(value, placement.following(self.sharding, self.shape, value.shape))
+
     def _member_path(self, path: str, index: tuple[int, ...]) -> str:
         """The path that one member's cell would have if the stacks were lists."""
         parts = path.split(".") if path else []
@@ -205,7 +212,8 @@ class Cell(Opaque):
         ref, self._ref = self._ref, None
         if ref is not None:
             self._ended = reason
-            refs.owners.pop(id(ref), None)
+            for known in (ref, *self._views.values()):
+                refs.owners.pop(id(known), None)
             if not refs.is_traced(ref):
                 # A trace that JAX has cached must fail too, not write to a forgotten buffer.
                 private_jax.held_array(ref).delete()
@@ -218,7 +226,14 @@ class Cell(Opaque):
                 f"A custom derivative rule or a callback uses {self._describe()}. "
                 f"{CUSTOM_RULE_REMEDY}"
             )
+        if current.varying and self._serial < current.viewed_before:
+            return refs.view(self, current.varying(self))
         return self._ref
+
+    @property
+    def _may_differ(self) -> bool:
+        """Whether the members of a map may each write their own value to it."""
+        return self._merge is not None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type_text(self)})"
@@ -340,6 +355,7 @@ class Rng(Cell):
 
     _kind = refs.NO_GRADIENT
     _rollback = False  # Else a step that its keys made fail would fail for ever.
+    _may_differ = True
 
     def __init__(self, seed_or_key: Any) -> None:
         super().__init__(_to_key(seed_or_key))
@@ -357,7 +373,11 @@ class Narrowed(State):
 
     def __init__(self, kept: Cell, dtype: Any) -> None:
         self._kept, self._dtype = kept, dtype
-        self._name, self._site, self._aval = kept._name, kept._site, kept._aval
+        self._name, self._site = kept._name, kept._site
+
+    @property
+    def _aval(self) -> Any:  # type: ignore[override]
+        return self._kept._aval
 
     @property
     def dtype(self) -> Any:

@@ -13,7 +13,7 @@ from cellax.core.opaque import Composite
 
 def rebuild(tree: Any, new_leaf: Callable[[str, Any], Any]) -> Any:
     """A copy of `tree` with `new_leaf(path, leaf)` for each leaf."""
-    return _Copier(new_leaf).copy(tree, "")
+    return Copier(new_leaf).copy(tree, "")
 
 
 def substitute(tree: Any, replacements: Mapping[int, Any]) -> Any:
@@ -34,7 +34,7 @@ def refuse_originals(twin: Any, replaced: Container[int]) -> None:
             )
 
 
-class _Copier:
+class Copier:
     def __init__(self, new_leaf: Callable[[str, Any], Any]) -> None:
         self.new_leaf = new_leaf
         self.twins: dict[int, Any] = {}

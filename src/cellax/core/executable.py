@@ -58,8 +58,8 @@ class Executable:
                 f"{describe(ref)} is on {ref.sharding}" for ref in places.values()
             )
             error.add_note(
-                f"A step's cells and arguments must be on the same devices, but {where}. Create "
-                "the cells under jax.set_mesh(mesh)."
+                f"A step's cells and arguments must be on the same devices, but {where}. Move "
+                "the cells with cx.shard, or create them under jax.set_mesh(mesh)."
             )
 
 

@@ -45,7 +45,7 @@ def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
     with refs.marked(refs.Use.NONE):
         old = refs.load(ref)
     adds_to_all = index is ... and method == "add"
-    new = old + value if adds_to_all else getattr(old.at[index], method)(value)
+    new = old + value if adds_to_all else _updated(old, index, value, method)
     with refs.marked(refs.Use.ADD if method == "add" else refs.Use.WRITE):
         refs.store(ref, new)
 
@@ -78,6 +78,14 @@ def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool)
         index = tuple(
             next(remaining) if k == "i" else slice(None) if k == ":" else k for k in pattern
         )
-        return getattr(old.at[index], method)(value)
+        return _updated(old, index, value, method)
 
     return jax.jit(update_cell, donate_argnums=(0,) if donate else (), out_shardings=sharding)
+
+
+def _updated(old: jax.Array, index: Any, value: jax.Array, method: str) -> jax.Array:
+    aval = jax.typeof(old)
+    # On explicit axes, JAX asks where the result of a scatter lies. It stays where it was.
+    scatters = any(np.ndim(entry) for entry in jax.tree.leaves(index) if refs.is_array(entry))
+    options = {"out_sharding": aval.sharding} if scatters and refs.is_explicit(aval) else {}
+    return getattr(old.at[index], method)(value, **options)

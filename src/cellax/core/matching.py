@@ -35,10 +35,8 @@ class Match:
         elif isinstance(a, Cell):
             self._pair(a, b, path)
         elif refs.is_array(a):
-            if not refs.same_bits(a, b):
-                self._refuse(
-                    path, "one plain array", "a traced one" if refs.is_traced(b) else "another"
-                )
+            if not (type_text(a) == type_text(b) if refs.is_traced(a) else refs.same_bits(a, b)):
+                self._refuse(path, "one plain array", "another")
         elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
                 self._refuse(path, a, b)

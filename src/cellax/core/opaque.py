@@ -81,6 +81,10 @@ class Composite(Opaque):
         """What `cells` lists, by name. Paths pass through a part whose name is empty."""
         return attributes(self)
 
+    def _cx_followers(self) -> list[tuple[Any, Any]]:
+        """Pairs of one of its cells and the cell whose sharding that takes after."""
+        return []
+
     def _cx_view(self) -> Any:
         """The tree that this object stands for."""
         return self

@@ -3,7 +3,7 @@
 import dis
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -70,9 +70,14 @@ def leaves(node: Any, path: str = "", enclosing: tuple[int, ...] = ()) -> Iterat
         yield from leaves(child, join(path, name), (*enclosing, id(node)))
 
 
-def reachable(root: Any) -> Iterator[tuple[str, Any]]:
-    """The cells and tracers that `root` holds in any way, closures and plain objects included."""
-    seen: dict[int, Any] = {}
+def reachable(
+    root: Any, also: Container[int] = (), skipped: Iterable[int] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The cells and tracers that `root` holds in any way, closures and plain objects included.
+
+    `also` and `skipped` are the ids of further objects to find, and of objects not to look into.
+    """
+    seen: dict[int, Any] = dict.fromkeys(skipped)
     pending: Branches = [("", root)]
     while pending:
         path, node = pending.pop()
@@ -81,7 +86,7 @@ def reachable(root: Any) -> Iterator[tuple[str, Any]]:
         seen[id(node)] = node
         if isinstance(node, Narrowed):
             pending.append((path, node._kept))
-        elif isinstance(node, Cell) or refs.is_traced(node):
+        elif isinstance(node, Cell) or refs.is_traced(node) or id(node) in also:
             yield path, node
         elif not isinstance(node, _NOT_SEARCHED):
             pending.extend((join(path, name), held) for name, held in reversed(holdings(node)))

@@ -56,6 +56,13 @@ def buffer_of(value: jax.Array) -> jax.Array:
     return getattr(value, "_base_array", value)
 
 
+def placeholder_ref(aval: Any) -> Any:
+    """A ref of any type that can be traced as a constant, and has no value."""
+    with core.eval_context():
+        nothing = jax.device_put(np.zeros((), bool), jax.local_devices()[0])
+    return core.Ref(aval, core.ArrayRefImpl(aval, nothing))
+
+
 def is_from_current_trace(tracer: Any) -> bool:
     return tracer._trace is core.trace_ctx.trace
 

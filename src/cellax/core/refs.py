@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
-from cellax.core import private_jax
+from cellax.core import placement, private_jax, scope
 from cellax.core.turns import Turn, exhaust, locks_of
 
 Ref = Any  # A `jax.Ref`, or a tracer of one.
@@ -27,6 +27,17 @@ LOST_REMEDY = (
     "cx.jit(fn, donate=False) rules this out."
 )
 owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id of the ref.
+
+
+generation = [0]  # Goes up whenever a cell gets a new ref, which outdates every trace.
+MERGE_REMEDY = (
+    'Declare how the writes combine, with State(..., merge="mean") or merge="sum", or use scan to '
+    "apply them in order."
+)
+
+
+class SharedWriteError(ValueError):
+    """The members of a map write to one cell, and nothing says how their writes combine."""
 
 
 class Use(enum.Flag):
@@ -104,18 +115,54 @@ def is_direct(ref: Ref) -> bool:
     return private_jax.is_eager() and not is_traced(ref)
 
 
-def create(value: jax.Array, kind: str | None) -> Ref:
+def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> Ref:
+    """A new ref, on the current mesh unless the value is on one or is to `stay`."""
     private_jax.verify()
     if kind == NO_GRADIENT:
         value = _stop_gradient(value)
-    if private_jax.is_eager():
-        mesh = jax.sharding.get_mesh()
-        if not mesh.empty and not isinstance(value.sharding, jax.NamedSharding):
-            value = jax.device_put(value, jax.NamedSharding(mesh, jax.P()))
-        elif not value.committed:
-            # A step's results are committed. If its inputs were not, it would compile twice.
-            value = jax.device_put(value, value.sharding)
-    return jax.new_ref(value, kind=kind)
+    if not private_jax.is_eager():
+        return jax.new_ref(value, kind=kind)
+    mesh = jax.sharding.get_mesh()
+    if not (stay or mesh.empty or isinstance(value.sharding, jax.NamedSharding)):
+        value = placement.place(value, jax.NamedSharding(mesh, jax.P()))
+    elif not value.committed:
+        # A step's results are committed. If its inputs were not, it would compile twice.
+        value = jax.device_put(value, value.sharding)
+    with _off_mesh():
+        return jax.new_ref(value, kind=kind)
+
+
+def _off_mesh() -> contextlib.AbstractContextManager[Any]:
+    """A cell is copied where it lies, whichever mesh is current."""
+    return (
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    )
+
+
+def varying_type(aval: Any, axes: Iterable[Any]) -> Any:
+    varying = placement.varying_axes(aval) | set(axes)
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
+
+
+def view(cell: Any, varying: tuple[Any, ...]) -> Ref:
+    """What stands for a cell's ref on the current mesh. It lasts, as cached traces may keep it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if (mesh, varying) not in cell._views:
+        spec = placement.without_axes(
+            cell._aval.sharding.spec,
+            set(cell._aval.sharding.mesh.axis_names) - set(mesh.explicit_axes),
+        )
+        aval = varying_type(cell._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying)
+        ref = cell._views[mesh, varying] = private_jax.placeholder_ref(
+            jax.ref.AbstractRef(aval, kind=cell._kind)
+        )
+        owners[id(ref)] = cell
+    return cell._views[mesh, varying]
+
+
+def behind_view(ref: Ref) -> Ref:
+    cell = owner_of(ref)
+    return ref if cell is None else cell._live_ref()
 
 
 def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
@@ -135,8 +182,10 @@ def held(ref: Ref) -> jax.Array:
 
 def load(ref: Ref) -> jax.Array:
     if not is_direct(ref):
+        if scope.current.scope is not None:
+            scope.current.scope.by_mesh.setdefault(jax.typeof(ref).sharding.mesh, ref)
         return ref[...]
-    with turn([ref]):
+    with turn([ref]), _off_mesh():
         value = held(ref)
         return _copier(value.sharding)(value)
 
@@ -146,7 +195,32 @@ def store(ref: Ref, value: jax.Array) -> None:
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
     else:
+        value = _typed_for(ref, value)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
+
+
+def check_spread(ref: Ref, value: Any) -> None:
+    """Refuses a value whose type says that it is spread over devices in a way the ref is not."""
+    aval, given = jax.typeof(ref).inner_aval, jax.typeof(value)
+    if extra := placement.varying_axes(given) - placement.varying_axes(aval):
+        raise SharedWriteError(
+            f"{describe(ref)} is shared by the devices of this shard_map, and they write "
+            f"different values along {sorted(extra)}, as without a pmean. {MERGE_REMEDY}"
+        )
+    if any(
+        ours != theirs and theirs is not None
+        for ours, theirs in zip(aval.sharding.spec, given.sharding.spec, strict=True)
+    ):
+        raise ValueError(
+            f"Writing a {given.str_short(True)} would change the sharding of {describe(ref)}, a "
+            f"{aval.str_short(True)}. Use jax.sharding.reshard on the value, or cx.shard on the "
+            "cell."
+        )
+
+
+def _typed_for(ref: Ref, value: jax.Array) -> jax.Array:
+    check_spread(ref, value)
+    return placement.as_type(value, jax.typeof(ref).inner_aval)
 
 
 def store_all(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
@@ -168,10 +242,11 @@ def zeros_like(ref: Ref) -> jax.Array:
 def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
     """A copy of `value` that lies where the ref does."""
     sharding = private_jax.held_array(ref).sharding
-    if not isinstance(value, jax.Array) or value.sharding != sharding:
-        value = jax.device_put(value, sharding)
-    copy = _copier(sharding)(value)
-    return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
+    with _off_mesh():
+        if not isinstance(value, jax.Array) or value.sharding != sharding:
+            value = placement.place(value, sharding)
+        copy = _copier(sharding)(value)
+        return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 
 
 def adopt(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.born: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.by_mesh: dict[Any, Any] = {}  # For errors: one ref that was read on each mesh.
         self.stand_ins: list[Any] = []
         self.handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -30,9 +32,13 @@ class Scope:
 class _Current(threading.local):
     scope: Scope | None = None
     differentiating: bool = False
+    # While cells are seen through views: the mesh axes along which each may differ.
+    varying: Callable[[Any], tuple[Any, ...]] | None = None
+    viewed_before: int = 0  # Younger cells were made on that mesh.
 
 
 current = _Current()
+serials = itertools.count()  # Tells which of two cells is the younger.
 
 
 @contextlib.contextmanager
@@ -58,3 +64,14 @@ def differentiating() -> Iterator[None]:
         yield
     finally:
         current.differentiating = outer
+
+
+@contextlib.contextmanager
+def viewing(varying: Callable[[Any], tuple[Any, ...]] = lambda _: ()) -> Iterator[None]:
+    """For a trace on another mesh, where a cell's own ref would have the wrong type."""
+    outer = current.varying, current.viewed_before
+    current.varying, current.viewed_before = varying, next(serials)
+    try:
+        yield
+    finally:
+        current.varying, current.viewed_before = outer

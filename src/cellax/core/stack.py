@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core import boundary, paths, refs
-from cellax.core.cell import Cell, serials
+from cellax.core.cell import Cell
 from cellax.core.copying import substitute
 from cellax.core.matching import Match
 from cellax.core.module import Module
 from cellax.core.opaque import Composite, is_opaque
+from cellax.core.scope import serials
 from cellax.core.tree import cell_paths
 
 _RETIRED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
     "Reach it through the member that scan or a map hands you"
 )
+
+
+Columns = dict[Cell, list[Cell]]
 
 
 class Stack(Module):
@@ -48,14 +52,15 @@ class Stack(Module):
         members = [factory() for _ in range(count)] or [_sample_member(factory)]
         columns = _columns(members)
         for first, column in list(columns.items()):
-            if (count > 1 and column[1] is first) or (count <= 1 and first._serial < first_serial):
+            old = [cell for cell in column if cell._serial < first_serial]
+            if column[1] is first if count > 1 else old:
                 del columns[first]
-            elif old := [cell for cell in column if cell._serial < first_serial]:
+            elif old:
                 raise ValueError(
                     f"{old[0]._describe()} existed before the Stack, so it would be shared, but "
                     "only one member has it. For members that exist already, use Stack.of(members)."
                 )
-        self._hold(members[0], columns, int(count), retire=True)
+        self._hold(members, columns, int(count), {}, retire=True)
 
     @classmethod
     def of(cls, members: Iterable[Any]) -> Self:
@@ -72,22 +77,63 @@ class Stack(Module):
             if len(column) == 1 or column[1] is not first
         }
         stack = Composite.__new__(cls)
-        stack._hold(members[0], columns, len(members), retire=False)  # type: ignore[attr-defined]
+        stack._hold(members, columns, len(members), {}, retire=False)  # type: ignore[attr-defined]
         stack.__setstate__(stack.__getstate__())
         return stack  # type: ignore[return-value]
 
-    def _hold(self, first: Any, columns: dict[Cell, list[Cell]], count: int, retire: bool) -> None:
+    def _hold(
+        self,
+        members: list[Any],
+        columns: Columns,
+        count: int,
+        reused: Mapping[int, Cell],
+        *,
+        retire: bool,
+    ) -> None:
+        """Stacks the columns, but for those that `reused` has, by the id of their first cell."""
+        first = members[0]
         substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))  # Fail before we retire.
-        stacked, listed = {}, cell_paths(first)
+        stacked, listed = _traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
-            value = jnp.stack([member_cell.get() for member_cell in column])
-            stacked[id(cell)] = whole = cell._holding(value if count else value[:0])
-            path = next(iter(listed.get(cell, ())), "")
-            whole._member_depths = (len(path.split(".")) if path else 0, *cell._member_depths)
+            whole = reused.get(id(cell))
+            if whole is None:
+                value = jnp.stack([member_cell.get() for member_cell in column])
+                whole = cell._holding(value if count else value[:0])
+                path = next(iter(listed.get(cell, ())), "")
+                whole._member_depths = (len(path.split(".")) if path else 0, *cell._member_depths)
+            stacked[id(cell)] = whole
             for member_cell in column if retire else ():
                 member_cell._retire(_RETIRED)
         self._tree = substitute(first, stacked)
         self._stacked, self._count = tuple(stacked.values()), count
+
+    def _changed(self, change: Callable[[Any], Any]) -> Self:
+        """A stack of `change(member)`, which shares with this one each cell that stays as it is."""
+        if self._count == 0:
+            raise ValueError("An empty Stack has no member to change.")
+        first_serial, wholes = next(serials), self._per_member()
+        rows = [[_row(whole, i) for whole in wholes] for i in range(self._count)]
+        members = [
+            change(substitute(self._tree, dict(zip(map(id, wholes), row, strict=True))))
+            for row in rows
+        ]
+        columns = {
+            first: column
+            for first, column in _columns(members).items()
+            if (column[1] is not first if self._count > 1 else first._serial > first_serial)
+        }
+        reused = {
+            id(column[0]): whole
+            for whole, *column in zip(wholes, *rows, strict=True)
+            if isinstance(whole, Cell)
+            and columns.get(column[0]) == column
+            and all(refs.same_bits(cell.get(), whole[i]) for i, cell in enumerate(column))
+        }
+        twin: Any = Composite.__new__(type(self))
+        vars(twin).update(self.__getstate__())
+        twin._hold(members, columns, self._count, reused, retire=False)
+        twin.__setstate__(twin.__getstate__())
+        return twin
 
     def __len__(self) -> int:
         return self._count
@@ -132,7 +178,7 @@ class Stack(Module):
         )
 
 
-def _columns(members: list[Any]) -> dict[Cell, list[Cell]]:
+def _columns(members: list[Any]) -> Columns:
     """For each cell of the first member, the cell in its place in every member."""
     first = members[0]
     columns = {cell: [cell] for _, cell in paths.reachable(first) if isinstance(cell, Cell)}
@@ -150,6 +196,16 @@ def _columns(members: list[Any]) -> dict[Cell, list[Cell]]:
             )
         taken |= distinct
     return columns
+
+
+def _traced_arrays(members: list[Any]) -> dict[int, Any]:
+    """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
+    found = [[x for _, x in paths.reachable(member) if refs.is_traced(x)] for member in members]
+    return {
+        id(column[0]): jnp.stack(column)
+        for column in zip(*found, strict=True)
+        if column[0] is not column[-1]
+    }
 
 
 def _sample_member(factory: Callable[[], Any]) -> Any:

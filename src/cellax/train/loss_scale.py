@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import State
+from cellax.core.cell import Cell, State
 from cellax.core.module import Module
 
 _FIRST = 2.0**15  # The largest power of two at which a gradient of 1 fits in float16.
@@ -11,10 +11,10 @@ _LEAST, _MOST, _GOOD_STEPS_TO_DOUBLE = 1.0, 2.0**24, 2000
 
 
 class LossScale(Module):
-    def __init__(self) -> None:
+    def __init__(self, param: Cell) -> None:
         # A step that `atomic` refuses must still lower the scale.
-        self.scale = State(jnp.float32(_FIRST), rollback=False)
-        self.good_steps = State(jnp.int32(0), rollback=False)
+        self.scale = State(param._beside(jnp.float32(_FIRST)), rollback=False)
+        self.good_steps = State(param._beside(jnp.int32(0)), rollback=False)
 
     def adjust(self, fits: jax.Array, grads: list[jax.Array]) -> None:
         scale = self.scale[...]

@@ -28,7 +28,7 @@ class Normalize(Module):
         perclo: The low percentile.
         perchi: The high percentile.
         debias: Whether to correct for the averages having started at 0.
-        axis_name: The axis of a `vmap` whose members together hold the batch.
+        axis_name: The axis of a `vmap` or `shard_map` whose members together hold the batch.
 
     >>> norm = cx.Normalize("meanstd")
     >>> offset, scale = norm(jnp.array([1.0, 5.0, jnp.nan]), update=True)

@@ -11,7 +11,8 @@ from cellax.core import refs
 from cellax.core.cell import Cell, State, type_text
 from cellax.core.crossing import run_compiled
 from cellax.core.module import Module
-from cellax.core.tree import read, write
+from cellax.core.opaque import is_opaque
+from cellax.core.tree import cells, read, write
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
@@ -52,8 +53,30 @@ class Optimizer(Module):
         # Stack may differ in.
         self._update = optax.with_extra_args_support(tx).update
         self._layout = layout_of(self._params) if unstack else {}
-        self.state = jax.tree.map(_slot, tx.init(apart(read(self._params), self._layout)))
-        self.loss_scale = LossScale() if loss_scale else None
+        state = tx.init(apart(read(self._params), self._layout))
+        slots = [_slot(value, leader) for value, leader in self._with_leaders(state)]
+        self.state = jax.tree.unflatten(jax.tree.structure(state), slots)
+        self.loss_scale = LossScale(next(iter(self._params.values()))) if loss_scale else None
+
+    def _with_leaders(self, state: Any) -> list[tuple[Any, Cell]]:
+        """Each leaf with the parameter that it is for. Counters go with the first."""
+        members = {
+            name: self._params[path] for path, (_, names) in self._layout.items() for name in names
+        }
+        params, first = members | self._params, next(iter(self._params.values()))
+        return [
+            (
+                leaf,
+                next(
+                    (params[k.key] for k in reversed(keys) if getattr(k, "key", None) in params),
+                    first,
+                ),
+            )
+            for keys, leaf in jax.tree.leaves_with_path(state, is_opaque)
+        ]
+
+    def _cx_followers(self) -> list[tuple[Any, Any]]:
+        return self._with_leaders((self.state, cells(self.loss_scale)))
 
     def _cx_parts(self) -> dict[str, Any]:
         return {name: v for name, v in super()._cx_parts().items() if name != "_params"}
@@ -131,6 +154,7 @@ class Optimizer(Module):
         return {path: param._conform(grads[path]) for path, param in self._params.items()}
 
 
-def _slot(value: Any) -> Cell:
+def _slot(value: Any, leader: Cell) -> Cell:
     # A `State` would cut the gradient that flows from one update to the next.
-    return Cell(value) if refs.is_inexact(jax.typeof(value).dtype) else State(value)
+    kind = Cell if refs.is_inexact(jax.typeof(value).dtype) else State
+    return kind(leader._beside(value))

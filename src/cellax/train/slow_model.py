@@ -54,7 +54,7 @@ class SlowModel(Module):
         self._cx_pairs = tuple(kept.items())
         self._cx_own = {name: kept[cell] for cell, names in found.items() for name in names}
         if every > 1:
-            self._cx_own["_phase"] = State(jnp.int32(0))
+            self._cx_own["_phase"] = State(next(iter(kept))._beside(jnp.int32(0)))
 
     @jit
     def update(self) -> None:
@@ -79,6 +79,10 @@ class SlowModel(Module):
 
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
+
+    def _cx_followers(self) -> list[tuple[Any, Any]]:
+        sources = {kept: source for source, kept in self._cx_pairs}
+        return [(cell, sources.get(cell, self._cx_pairs[0][0])) for cell in self._cx_own.values()]
 
     def _cx_view(self) -> Any:
         return self._cx_copy

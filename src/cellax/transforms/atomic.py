@@ -12,6 +12,7 @@ import numpy as np
 from cellax.core import boundary, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
+from cellax.core.placement import as_type
 from cellax.core.refs import describe, owner_of
 from cellax.transforms.deferring import Deferred
 from cellax.transforms.transformed import Transformed
@@ -137,4 +138,7 @@ def _all_or_none(
 def _on_any_device(flag: jax.Array) -> jax.Array:
     """Inside `shard_map`, the devices share one verdict."""
     axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    return jax.lax.pmax(flag.astype(jnp.int32), axes) > 0 if axes else flag
+    if not axes:
+        return flag
+    count = flag.astype(jnp.int32)
+    return jax.lax.pmax(as_type(count, refs.varying_type(jax.typeof(count), axes)), axes) > 0

@@ -22,6 +22,7 @@ from cellax.core.private_jax import (
     jit_is_disabled,
     trace_settings,
 )
+from cellax.core.refs import generation
 from cellax.core.skeleton import is_numeric, split
 from cellax.transforms.signature import Parameters, Static, differences, numpy_type
 from cellax.transforms.transformed import Transformed, check_count
@@ -141,7 +142,7 @@ class _Jit(Transformed):
             args, kwargs = self._parameters.mark_static(args, kwargs)
         leaves, structure = _flatten((args, kwargs), is_opaque)
         settings = trace_settings()
-        signature = [id(self), structure, settings, checks_values()]
+        signature = [id(self), structure, settings, checks_values(), generation[0]]
         arrays = []
         by_identity: list[Any] = [self]
         owner: Composite = self

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import mapped_aval
 
-from cellax.core import boundary, refs
+from cellax.core import boundary
 from cellax.core.boundary import Program
 from cellax.core.cell import Cell
 from cellax.core.copying import substitute
@@ -87,7 +87,7 @@ class Members:
     @property
     def stand_ins(self) -> list[tuple[Cell, Any]]:
         return [
-            (cell, mapped_aval(self.count, axis, cell._aval))
+            (cell, mapped_aval(self.count, axis, jax.typeof(cell._live_ref()).inner_aval))
             for cell, axis in self.cell_axes.items()
         ]
 
@@ -126,22 +126,29 @@ class Members:
 
     def spec_entry(self) -> Any:
         """The explicit mesh axes, if any, over which the members are spread."""
-        types = [*(cell._aval for cell in self.cell_axes), *boundary.types_of(self.arrays)]
+        types = [
+            *(jax.typeof(cell._live_ref()) for cell in self.cell_axes),
+            *boundary.types_of(self.arrays),
+        ]
         axes = [*self.cell_axes.values(), *self.array_axes]
         return next((t.sharding.spec[axis] for t, axis in zip(types, axes, strict=True)), None)
 
     def state(self, program: Program) -> list[Ref]:
-        """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
-        mapped = [cell._live_ref() for cell in self.cell_axes]
-        whole_uses = {id(ref): use for ref, use in zip(program.refs, program.uses, strict=False)}
-        for ref, use in zip(mapped, program.uses[len(program.refs) :], strict=True):
-            whole = whole_uses.get(id(ref), Use.NONE)
-            if whole and use and (whole | use) & refs.Use.CHANGE:
-                raise ValueError(
-                    f"{program.name} uses {describe(ref)} both one member at a time and whole, "
-                    "and writes it. Use it one way, or read the whole value beforehand."
-                )
-        return [*program.refs, *mapped]
+        return whole_state(program, program.refs, list(self.cell_axes))
+
+
+def whole_state(program: Program, shared: Sequence[Ref], mapped: Sequence[Cell]) -> list[Ref]:
+    """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
+    wholes = [cell._live_ref() for cell in mapped]
+    whole_uses = {id(ref): use for ref, use in zip(shared, program.uses, strict=False)}
+    for ref, use in zip(wholes, program.uses[len(shared) :], strict=True):
+        whole = whole_uses.get(id(ref), Use.NONE)
+        if whole and use and (whole | use) & Use.CHANGE:
+            raise ValueError(
+                f"{program.name} uses {describe(ref)} both one member at a time and whole, "
+                "and writes it. Use it one way, or read the whole value beforehand."
+            )
+    return [*shared, *wholes]
 
 
 def _cells_or_arrays(tree: Any) -> list[Any]:

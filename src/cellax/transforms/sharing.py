@@ -7,11 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core import refs
-from cellax.core.refs import Ref, Use, describe, owner_of
-
-
-class SharedWriteError(ValueError):
-    """The members of a map write to one cell, and nothing says how their writes combine."""
+from cellax.core.refs import Ref, SharedWriteError, Use, describe, owner_of
 
 
 class Rule(enum.Enum):
@@ -43,9 +39,7 @@ class SharedWrite:
 
     def refusal(self, what: str) -> SharedWriteError:
         return SharedWriteError(
-            f"{self._name} is shared by all {self._members}, and {what}. Declare how the writes "
-            'combine, with State(..., merge="mean") or merge="sum", or use scan to apply them in '
-            "order."
+            f"{self._name} is shared by all {self._members}, and {what}. {refs.MERGE_REMEDY}"
         )
 
     def seen(self, old: Any, index: Any) -> Any:

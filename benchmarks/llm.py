@@ -1,0 +1,124 @@
+"""SmolLM2 against `transformers` on PyTorch and against pure JAX, in float32. It needs a download.
+
+python benchmarks/llm.py check    # only that logits and greedy tokens agree
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import transformers
+from timing import machine, race
+from tokenizers import Tokenizer
+
+import cellax as cx
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from finetune_llm import MODEL, model_folder
+from llama import Config, Decoder, Llama, attend, rotate
+
+PROMPT, COUNT, CACHE = "The three laws of motion were first stated by", 32, 4096
+
+
+def their_tokens(theirs: Any, prompt: list[int]) -> list[int]:
+    """The bare greedy loop, which is quicker than `generate`."""
+    tokens, cache, last = [], None, torch.tensor([prompt])
+    with torch.inference_mode():
+        for _ in range(COUNT):
+            result = theirs(last, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache, last = result.past_key_values, result.logits.argmax(-1)
+            tokens.append(int(last))
+    return tokens
+
+
+def check(ours: Llama, theirs: Any, prompt: list[int]) -> None:
+    tokens = Decoder(ours, 64).generate(prompt, COUNT)
+    np.testing.assert_array_equal(tokens, their_tokens(theirs, prompt))
+    with torch.inference_mode():
+        expected = theirs(torch.tensor([prompt + tokens])).logits[0].numpy()
+    logits = cx.jit(ours)(jnp.array(prompt + tokens))
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+    print(f"{COUNT} greedy tokens agree, and logits to {np.abs(logits - expected).max():.1e}")
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def pure_step(config: Config, weights: Any, state: Any, token: jax.Array) -> tuple[Any, jax.Array]:
+    def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + config.rms_norm_eps) * gain
+
+    (embedding, final, layers), (position, caches), new = weights, state, []
+    x, positions = embedding[token], position[None]
+    for w, (keys, values) in zip(layers, caches, strict=True):
+        h = norm(x, w["input_layernorm.weight"])
+        q, k, v = (
+            jnp.inner(h, w[f"self_attn.{n}_proj.weight"]).reshape(-1, 1, config.head_size)
+            for n in "qkv"
+        )
+        q, k = (rotate(part, positions, config.rope_theta) for part in (q, k))
+        new.append(
+            [
+                jax.lax.dynamic_update_slice_in_dim(c, row, position, 1)
+                for c, row in ((keys, k), (values, v))
+            ]
+        )
+        x += jnp.inner(attend(q, *new[-1], positions), w["self_attn.o_proj.weight"])
+        h = norm(x, w["post_attention_layernorm.weight"])
+        h = jax.nn.silu(jnp.inner(h, w["mlp.gate_proj.weight"])) * jnp.inner(
+            h, w["mlp.up_proj.weight"]
+        )
+        x += jnp.inner(h, w["mlp.down_proj.weight"])
+    return (position + 1, new), jnp.inner(norm(x, final), embedding).argmax(-1)
+
+
+def by_hand(decoder: Decoder) -> Callable[[jax.Array], jax.Array]:
+    model, layers = decoder.model, [cx.read(cx.cells(layer)) for layer in decoder.layers]
+    weights = (model.embed_tokens.weight[...], model.norm.weight[...], layers)
+    state = (decoder.position[...], [[c.keys[...], c.values[...]] for c in decoder.caches])
+
+    def feed(token: jax.Array) -> jax.Array:
+        nonlocal state
+        state, token = pure_step(model.config, weights, state, token)
+        return token
+
+    return feed
+
+
+def speed(ours: Llama, theirs: Any, prompt: list[int]) -> bool:
+    short, long = Decoder(ours, 64), Decoder(ours, CACHE)
+    runs = {
+        "cellax": lambda: short.generate(prompt, COUNT),
+        "transformers": lambda: their_tokens(theirs, prompt),
+    }
+    times = race(runs, calls=1, rounds=7)
+    print("  " + ", ".join(f"{name} {COUNT / times.median(name):.1f} tokens/s" for name in runs))
+    feeds, token = {"cellax": long.feed, "by hand": by_hand(long)}, jnp.array(prompt[:1])
+    np.testing.assert_array_equal(
+        *([feed(jnp.array([t])) for t in prompt] for feed in feeds.values())
+    )
+    per_token = race({name: functools.partial(feed, token) for name, feed in feeds.items()}, 4, 15)
+    print(f"  temporaries for one token: {cx.inspect(long.feed, token).temp_bytes / 1e6:.1f} MB")
+    return all(
+        [
+            times.report(f"Time for {COUNT} tokens", "cellax", "transformers", 1.0),
+            per_token.report(f"A token with a cache of {CACHE}", "cellax", "by hand", 1.2),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    print(f"{machine()}, transformers {transformers.__version__}, PyTorch {torch.__version__}")
+    folder = model_folder(MODEL)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    case = (
+        Llama.from_folder(folder),
+        reference,
+        Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids,
+    )
+    check(*case)
+    sys.exit(sys.argv[1:] != ["check"] and not speed(*case))

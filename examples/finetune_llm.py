@@ -1,0 +1,157 @@
+"""Fine-tunes SmolLM2 on a text file, whole or with low-rank adapters, and saves the result.
+
+python examples/finetune_llm.py my_text.txt --rank 8
+"""
+
+import argparse
+import codecs
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from huggingface_hub import snapshot_download
+from llama import Decoder, Llama
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import cellax as cx
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Adapted(cx.Module):
+    """A linear layer plus a low-rank change that starts at zero."""
+
+    def __init__(self, base: cx.nn.Linear, rank: int, rng: cx.Rng) -> None:
+        outputs, inputs = base.weight.shape
+        self.base = base
+        self.lora_down = cx.nn.Linear(inputs, rank, rng=rng, bias=False)
+        self.lora_up = cx.nn.Linear(
+            rank, outputs, rng=rng, bias=False, weight_init=jax.nn.initializers.zeros
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.base(x) + self.lora_up(self.lora_down(x))
+
+
+class Trainer(cx.Module):
+    def __init__(self, model: Llama, rank: int, rate: float, microbatch: int, seed: int) -> None:
+        rng = cx.Rng(seed)
+        for name in ("q_proj", "v_proj") if rank else ():
+            model = cx.replace(model, f"layers.self_attn.{name}", lambda x: Adapted(x, rank, rng))
+        self.model, self.microbatch = model, microbatch
+        params = cx.cells({"model": model}, cx.Param)
+        self.trained = {path: p for path, p in params.items() if not rank or "lora_" in path}
+        self.opt = cx.Optimizer(
+            self.trained, optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
+        )
+
+    def loss(self, tokens: jax.Array) -> jax.Array:
+        logits = cx.vmap(self.model)(tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    @cx.jit
+    @cx.atomic
+    def step(self, tokens: jax.Array) -> jax.Array:
+        return self.opt.minimize(self.loss, tokens, microbatch=self.microbatch)
+
+    @cx.jit
+    def evaluate(self, tokens: jax.Array) -> jax.Array:
+        return cx.smap(self.loss, reduce="mean")(tokens[:, None])
+
+
+def read_text(path: Path) -> str:
+    raw = path.read_bytes()
+    encoding = next((name for mark, name in MARKS.items() if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in raw:  # UTF-16 with no mark: see where its zeros are.
+        encoding = "utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")
+        print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a file with some text to learn from.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows to train on, and the last tenth, or at most 32, to hold out."""
+    count = len(tokens) // (length + 1)
+    if count < 2:
+        raise ValueError(
+            f"The text has {len(tokens)} tokens, but --length {length} needs {2 * length + 2}. "
+            "Give a longer text, or a smaller --length."
+        )
+    rows = np.array(tokens[: count * (length + 1)], np.int32).reshape(count, -1)
+    held_out = min(max(count // 10, 1), 32)
+    return rows[:-held_out], rows[-held_out:]
+
+
+def model_folder(name: str) -> Path:
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("text", type=Path, help="the file to learn from")
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
+    parser.add_argument("--rank", type=int, default=8, help="of the adapters; 0 trains all weights")
+    parser.add_argument("--rate", type=float, help="Adam's; 1e-3 with adapters, else 5e-5")
+    parser.add_argument("--steps", type=int, default=30, help="optimiser steps")
+    parser.add_argument("--batch", type=int, default=4, help="rows in a step")
+    parser.add_argument("--microbatch", type=int, default=2, help="rows in memory at once")
+    parser.add_argument("--length", type=int, default=128, help="tokens in a row")
+    parser.add_argument("--prompt", help="what to continue; else the start of the held-out text")
+    parser.add_argument("--seed", type=int, default=0, help="for adapters and batches")
+    parser.add_argument("--out", type=Path, default="finetuned.safetensors", help="the result")
+    args = parser.parse_args()
+    if min(args.batch, args.microbatch, args.length) < 1 or min(args.rank, args.steps) < 0:
+        parser.error("--batch, --microbatch and --length start at 1, and --rank and --steps at 0")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        text, folder = read_text(args.text), model_folder(args.model)
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        rows, held_out = split_rows(tokenizer.encode(text).ids, args.length)
+        model = Llama.from_folder(folder)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+
+    rate = args.rate or (1e-3 if args.rank else 5e-5)
+    trainer = Trainer(model, args.rank, rate, args.microbatch, args.seed)
+    print(f"Held-out loss before: {trainer.evaluate(held_out):.4f}")
+    random = np.random.default_rng(args.seed)
+    for _ in (bar := tqdm(range(args.steps), unit="step")):
+        loss, verdict = trainer.step(
+            random.choice(rows, args.batch, replace=len(rows) < args.batch)
+        )
+        bar.set_postfix(loss=float(loss), skipped=not verdict.ok)
+    print(f"Held-out loss after: {trainer.evaluate(held_out):.4f}")
+    cx.save(args.out, trainer.trained)
+    print(f"Saved the {'adapters' if args.rank else 'weights'} to {args.out}")
+
+    prompt = tokenizer.encode(args.prompt).ids if args.prompt else held_out[0, :8].tolist()
+    tokens = Decoder(trainer.model, len(prompt) + 32).generate(prompt, 32)
+    end = [*tokens, model.config.eos_token_id].index(model.config.eos_token_id)
+    print(f"Sample: {tokenizer.decode(prompt + tokens[:end])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""A Llama-style language model, with the paths of its published weights, and a decoder for it."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import cellax as cx
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The entries of a model's `config.json` that matter here."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    rms_norm_eps: float
+    rope_theta: float
+    eos_token_id: int
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Config":
+        entries = json.loads((folder / "config.json").read_bytes())
+        if (
+            entries.get("model_type") != "llama"
+            or entries.get("rope_scaling")
+            or not entries.get("tie_word_embeddings")
+        ):
+            raise ValueError(f"{folder} must hold a Llama with tied embeddings and plain RoPE.")
+        entries = entries.get("rope_parameters", {}) | entries
+        return cls(**{field.name: entries[field.name] for field in dataclasses.fields(cls)})
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+class Cache(cx.Module):
+    """One layer's keys and values, as (heads, positions, features)."""
+
+    def __init__(self, config: Config, length: int) -> None:
+        shape = (config.num_key_value_heads, length, config.head_size)
+        self.keys, self.values = cx.State(jnp.zeros(shape)), cx.State(jnp.zeros(shape))
+
+    def __call__(self, keys: jax.Array, values: jax.Array, positions: jax.Array) -> Any:
+        for cell, new in ((self.keys, keys), (self.values, values)):
+            cell[...] = jax.lax.dynamic_update_slice_in_dim(cell[...], new, positions[0], axis=1)
+        return self.keys[...], self.values[...]
+
+
+def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+    half = x.shape[-1] // 2
+    angles = jnp.outer(positions, theta ** (-jnp.arange(half) / half))[None]
+    a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
+    """Causal attention, in which several heads of queries share one of keys and values."""
+    grouped = q.reshape(len(k), -1, *q.shape[1:])
+    scores = jnp.einsum("hgtd,hsd->hgts", grouped, k) / q.shape[-1] ** 0.5
+    visible = jnp.arange(k.shape[1])[None] <= positions[:, None]
+    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
+    return jnp.einsum("hgts,hsd->thgd", weights, v).reshape(len(positions), -1)
+
+
+def linear(inputs: int, outputs: int, rng: cx.Rng) -> cx.nn.Linear:
+    return cx.nn.Linear(inputs, outputs, rng=rng, bias=False)
+
+
+class Attention(cx.Module):
+    def __init__(self, config: Config, rng: cx.Rng) -> None:
+        self.config, width = config, config.hidden_size
+        shared = config.num_key_value_heads * config.head_size
+        self.q_proj, self.o_proj = linear(width, width, rng), linear(width, width, rng)
+        self.k_proj, self.v_proj = linear(width, shared, rng), linear(width, shared, rng)
+
+    def __call__(self, x: jax.Array, positions: jax.Array, cache: Cache | None) -> jax.Array:
+        q, k, v = (
+            project(x).reshape(len(x), -1, self.config.head_size).swapaxes(0, 1)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = (rotate(part, positions, self.config.rope_theta) for part in (q, k))
+        if cache is not None:
+            k, v = cache(k, v, positions)
+        return self.o_proj(attend(q, k, v, positions))
+
+
+class Mlp(cx.Module):
+    def __init__(self, config: Config, rng: cx.Rng) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj, self.up_proj = linear(width, inner, rng), linear(width, inner, rng)
+        self.down_proj = linear(inner, width, rng)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(cx.Module):
+    def __init__(self, config: Config, rng: cx.Rng) -> None:
+        self.self_attn, self.mlp = Attention(config, rng), Mlp(config, rng)
+        self.input_layernorm = cx.nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.post_attention_layernorm = cx.nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+
+    def __call__(self, x: jax.Array, positions: jax.Array, cache: Cache | None = None) -> jax.Array:
+        x = x + self.self_attn(self.input_layernorm(x), positions, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(cx.Module):
+    def __init__(self, config: Config, rng: cx.Rng) -> None:
+        self.config = config
+        self.embed_tokens = cx.nn.Embed(config.vocab_size, config.hidden_size, rng=rng)
+        self.layers = cx.LayerScan(lambda: Layer(config, rng), config.num_hidden_layers, remat=1)
+        self.norm = cx.nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+
+    @staticmethod
+    def from_folder(folder: Path) -> "Llama":
+        model = Llama(Config.from_folder(folder), cx.Rng(0))
+        # The file has `model.layers.0.…` in bfloat16, in which small Adam steps would vanish.
+        cx.load(folder / "model.safetensors", {"model": model}, cast=True)
+        return model
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        return jnp.inner(self.norm(x), self.embed_tokens.weight[...])
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """The logits after each token of one sequence."""
+        return self.logits(self.layers(self.embed_tokens(tokens), jnp.arange(len(tokens))))
+
+
+class Decoder(cx.Module):
+    """Greedy generation, from the layers' weights as they are now.
+
+    It holds the layers apart. On CPU, a scan copies each layer's weights and cache out of the stack
+    for every token, even when it is unrolled.
+    """
+
+    def __init__(self, model: Llama, length: int) -> None:
+        self.model, self.length, self.position = model, length, cx.State(0)
+        self.layers = model.layers.unstack()
+        self.caches = [Cache(model.config, length) for _ in self.layers]
+
+    @cx.jit
+    def feed(self, tokens: jax.Array) -> jax.Array:
+        """Takes in more tokens, and returns the likeliest next one, as an array of one."""
+        x, positions = self.model.embed_tokens(tokens), self.position[...] + jnp.arange(len(tokens))
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            x = layer(x, positions, cache)
+        self.position.addupdate(len(tokens))
+        return self.model.logits(x[-1:]).argmax(-1)
+
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        if not prompt or len(prompt) + count > self.length:
+            raise ValueError(f"The prompt needs from 1 to {self.length - count} tokens.")
+        self.position[...] = 0
+        tokens = [jnp.array(prompt)]
+        for _ in range(count):
+            tokens.append(self.feed(tokens[-1]))
+        return [int(token[0]) for token in jax.device_get(tokens[1:])]

@@ -1,0 +1,58 @@
+"""Real processes on loopback."""
+
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from test_examples import run
+
+
+def losses(folder, *arguments):
+    result = run("processes.py", folder, *arguments)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", result.stdout)]
+
+
+def test_two_processes_train_as_one_and_one_resumes_their_checkpoint(tmp_path):
+    alone = losses(tmp_path, "--processes", "1", "--steps", "6")
+    together = losses(tmp_path, "--processes", "2", "--steps", "3", "--save", "saved")
+    resumed = losses(tmp_path, "--processes", "1", "--steps", "3", "--load", "saved")
+    assert together + resumed == pytest.approx(alone, rel=1e-4) and alone[5] < alone[0]
+
+
+WORKER = """
+import sys, jax, numpy as np, cellax as cx
+address, rank = sys.argv[1], int(sys.argv[2])
+options = dict(cluster_detection_method="deactivate", coordinator_bind_address=address)
+jax.distributed.initialize(address, 2, rank, **options)
+tree = {"w": cx.Param(np.arange(4.0)), "rng": cx.Rng(0)}
+cx.save(f"whole{rank}", tree)
+with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), ("x",))):
+    cx.shard(tree, lambda path, _: jax.P("x") if path == "w" else jax.P())
+cx.write(tree["w"], 0.0), cx.load(f"whole{rank}", tree)
+print("sum", cx.jit(lambda: tree["w"][...].sum())())
+try:
+    cx.save("spread", tree)
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_across_processes_shard_and_load_work_and_save_points_to_orbax(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        command = [sys.executable, "-c", WORKER, f"127.0.0.1:{probe.getsockname()[1]}"]
+    workers = [
+        subprocess.Popen([*command, rank], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        for worker in workers:
+            assert re.search(
+                r"(?s)sum 6.0.*several processes.*Orbax", worker.communicate(timeout=120)[0]
+            )
+    finally:
+        for worker in workers:
+            worker.kill()
