@@ -60,7 +60,7 @@ if __name__ == "__main__":
     np.testing.assert_allclose(
         [step() for step in steps.values()], 1 - 1e-3 * np.sign(GRADS["31"][0, 0]), rtol=1e-5
     )
-    times = race(steps, calls=3, rounds=31)
+    times = race(steps, calls=3, rounds=61)
     for name, (_, size) in contestants.items():
         print(f"  {name}: {times.median(name) * 1e3:.1f} ms, {size / 1e6:.1f} MB")
     goals = {"atomic with check": 0.65, "atomic": 1.25, "apply_if_finite": 1.0}

@@ -55,7 +55,7 @@ def maps() -> list[bool]:
     runs = {name: functools.partial(jax.jit(mapped(m)), weights, x) for name, m in mappers.items()}
     for run in runs.values():
         np.testing.assert_allclose(run(), runs["Equinox vmap"](), atol=1e-4)
-    times = race(runs, calls=1, rounds=21)
+    times = race(runs, calls=2, rounds=21)
     best = min(
         (n for n in runs if n.startswith("lax") and sizes[n] <= BUDGET / 1e6), key=times.median
     )

@@ -77,6 +77,11 @@ def test_a_gradient_whose_square_overflows_is_refused():
         )
 
 
+def test_only_the_square_of_one_entry_counts():
+    tx, g = cx.apply_if_finite(optax.identity()), jnp.full(100, 1e19)
+    assert tx.update(g, tx.init(g))[1].last_finite
+
+
 def test_without_a_limit_it_never_gives_up():
     tx = cx.apply_if_finite(optax.sgd(0.1))
     state, updates = jax.lax.scan(

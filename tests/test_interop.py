@@ -116,4 +116,4 @@ def test_an_exported_step_runs_without_cellax(page, tmp_path):
         [sys.executable, "-c", RUNNER], cwd=tmp_path, text=True
     ).split()
     expected = [tree["opt"].minimize(lambda: jnp.mean(tree["layer"](x) ** 2)) for _ in range(2)]
-    assert (float(loss), imported) == (pytest.approx(expected[1], rel=1e-5), "False")
+    assert (float(loss), imported) == (pytest.approx(float(expected[1]), rel=1e-5), "False")

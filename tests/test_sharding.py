@@ -166,6 +166,7 @@ def test_every_kind_of_write_keeps_the_sharding(mesh, tmp_path):
                 lambda: (
                     c.set(1.0),
                     c.addupdate(np.ones((8, 2))),
+                    c.set(5.0, jnp.array([3])),
                     c.set(5.0, 3),
                     c.addupdate(1.0, (slice(2, 4), 0)),
                 )

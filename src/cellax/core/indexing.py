@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cellax.core import private_jax, refs
+from cellax.core.skeleton import split
 
 
 def check_bounds(index: Any, shape: tuple[int, ...], cell: Any) -> None:
@@ -84,8 +85,13 @@ def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool)
 
 
 def _updated(old: jax.Array, index: Any, value: jax.Array, method: str) -> jax.Array:
-    aval = jax.typeof(old)
-    # On explicit axes, JAX asks where the result of a scatter lies. It stays where it was.
-    scatters = any(np.ndim(entry) for entry in jax.tree.leaves(index) if refs.is_array(entry))
-    options = {"out_sharding": aval.sharding} if scatters and refs.is_explicit(aval) else {}
-    return getattr(old.at[index], method)(value, **options)
+    if not refs.is_explicit(jax.typeof(old)):
+        return getattr(old.at[index], method)(value)
+    # On explicit axes JAX will not guess where a scatter's result lies. It stays where it was.
+    positions, skeleton = split(
+        index, lambda entry: isinstance(entry, jax.Array) and entry.dtype != bool
+    )
+    return jax.sharding.auto_axes(
+        lambda old, positions, value: getattr(old.at[skeleton.fill(positions)], method)(value),
+        out_sharding=jax.typeof(old).sharding,
+    )(old, positions, value)

@@ -6,13 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from cellax.core import refs
 from cellax.core.crossing import run_compiled
-
-_LARGEST_SAFE = np.float32(2.0**64 * (1 - 2.0**-24))  # The next float32's square overflows.
 
 
 def conditionally_transform(
@@ -79,7 +76,19 @@ def apply_if_finite(
 def is_safe(grads: Any) -> jax.Array:
     """Whether every entry is finite, and so is its square in float32."""
     floats = [g for g in jax.tree.leaves(grads) if refs.is_inexact(jnp.result_type(g))]
-    return jnp.array([(jnp.abs(g) <= _LARGEST_SAFE).all() for g in floats], bool).all()
+
+    def squares() -> list[jax.Array]:
+        return [jnp.square(jnp.abs(g).astype(jnp.float32)) for g in floats]
+
+    # A sum is the quickest pass, and if it is finite, so is each of its terms.
+    quick = jnp.isfinite(sum(square.sum() for square in squares()))
+    if not floats:
+        return quick
+
+    def one_by_one() -> jax.Array:
+        return jnp.array([jnp.isfinite(square).all() for square in squares()]).all()
+
+    return jax.lax.cond(quick, lambda: quick, one_by_one)
 
 
 def _update_if_finite(
