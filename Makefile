@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench check-llm bench-llm
+.PHONY: demo test soak lint bench check-llm bench-llm
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+soak: $(VENV)/.dev
+	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto tests/test_oracle.py -k test_random_programs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,5 +17,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(autouse=True)
-def _names_for_docstrings(doctest_namespace):
+def _names_for_docstrings(doctest_namespace, request, monkeypatch):
+    if isinstance(request.node, pytest.DoctestItem):
+        monkeypatch.chdir(request.getfixturevalue("tmp_path"))
     doctest_namespace.update(cx=cx, jax=jax, jnp=jnp, np=np, optax=optax)

@@ -68,3 +68,10 @@ def test_methods_rebind_and_closures_raise():
 def test_a_wrong_path_lists_its_neighbours():
     with pytest.raises(ValueError, match=r"no node at 'm.liner'.*'m.linear', 'm.norm'"):
         cx.replace({"m": build(Dense)}, "m.liner", lambda node: node)
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_a_tied_parent_stays_tied(name):
+    shared = Bag(gain=1)
+    twin = cx.replace(Bag(a=shared, b=shared), f"{name}.gain", lambda gain: 2)
+    assert twin.a is twin.b and (twin.a.gain, shared.gain) == (2, 1)

@@ -1,7 +1,8 @@
 """Mutable state for JAX training code. Only the names here, in `nn` and in `util` are public."""
 
 from cellax import nn, util
-from cellax.core.cell import Cell, Param, Rng, State
+from cellax.core.cell import Cell
+from cellax.core.kinds import Param, Rng, State
 from cellax.core.module import Module
 from cellax.core.replace import replace
 from cellax.core.stack import Stack

@@ -12,7 +12,8 @@ import jax
 
 from cellax.core import discharge, jaxprs, paths, private_jax, scope
 from cellax.core.cell import Cell
-from cellax.core.refs import Ref, Use, describe, is_traced
+from cellax.core.numerics import is_traced
+from cellax.core.refs import Ref, Use, describe
 from cellax.core.skeleton import Skeleton, is_numeric, split
 
 Arrays = Sequence[Any]

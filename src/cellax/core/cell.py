@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, placement, private_jax, refs
+from cellax.core import indexing, numerics, placement, private_jax, refs, views
+from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.scope import current, serials
 
@@ -66,7 +67,9 @@ class Cell(Opaque):
     @property
     def sharding(self) -> jax.sharding.Sharding:
         ref = self._live_ref()
-        return jax.typeof(ref).sharding if refs.is_traced(ref) or current.varying else ref.sharding
+        return (
+            jax.typeof(ref).sharding if numerics.is_traced(ref) or current.varying else ref.sharding
+        )
 
     def get(self, idx: Any = ...) -> jax.Array:
         """The value at `idx`. Later writes do not change it."""
@@ -135,7 +138,7 @@ class Cell(Opaque):
                 given = value.dtype
             elif isinstance(value, bool | int | float | complex):
                 given = jnp.result_type(value)
-            elif any(map(refs.is_traced, jax.tree.leaves(value))):
+            elif any(map(numerics.is_traced, jax.tree.leaves(value))):
                 value = jnp.asarray(value)
                 given = value.dtype
             else:
@@ -177,7 +180,7 @@ class Cell(Opaque):
         refs.owners[id(ref)] = self
         if current.scope is not None and stand_in:
             current.scope.stand_ins.append(self)
-        elif current.scope is not None and refs.is_traced(ref):
+        elif current.scope is not None and numerics.is_traced(ref):
             current.scope.born.add(self)
 
     def _like(self, ref: refs.Ref, *, stand_in: bool = False) -> Self:
@@ -214,7 +217,7 @@ class Cell(Opaque):
             self._ended = reason
             for known in (ref, *self._views.values()):
                 refs.owners.pop(id(known), None)
-            if not refs.is_traced(ref):
+            if not numerics.is_traced(ref):
                 # A trace that JAX has cached must fail too, not write to a forgotten buffer.
                 private_jax.held_array(ref).delete()
 
@@ -227,7 +230,7 @@ class Cell(Opaque):
                 f"{CUSTOM_RULE_REMEDY}"
             )
         if current.varying and self._serial < current.viewed_before:
-            return refs.view(self, current.varying(self))
+            return views.view(self, current.varying(self))
         return self._ref
 
     @property
@@ -247,9 +250,9 @@ class Cell(Opaque):
 
     def __getstate__(self) -> tuple[Any, Any, dict[str, Any]]:
         value, key_impl = self.get(), None
-        if refs.is_key(self.dtype):
+        if numerics.is_key(self.dtype):
             value, key_impl = jax.random.key_data(value), str(jax.random.key_impl(value))
-        return value if refs.is_traced(value) else np.asarray(value), key_impl, self._options()
+        return value if numerics.is_traced(value) else np.asarray(value), key_impl, self._options()
 
     def __setstate__(self, state: tuple[Any, Any, dict[str, Any]]) -> None:
         value, key_impl, options = state
@@ -269,7 +272,7 @@ class Cell(Opaque):
         raise TypeError(f"{self._describe()} is a cell, and cannot be used {how}. {fix}")
 
     def __eq__(self, other: object) -> bool:
-        if refs.is_array(other) or isinstance(other, int | float | complex):
+        if numerics.is_array(other) or isinstance(other, int | float | complex):
             self._refuse("in a comparison")
         return self is other
 
@@ -317,115 +320,6 @@ for _op in [
     "jax_array",
 ]:
     setattr(Cell, f"__{_op}__", _refusal("as an array"))
-
-
-class Param(Cell):
-    """A cell that `grad(wrt=)` and `Optimizer` pick up."""
-
-
-class State(Cell):
-    """A cell for statistics, counters and caches. Its first value and writes stop the gradient.
-
-    Args:
-        value: The first value.
-        rollback: If False, its writes land even when `atomic` refuses the step.
-        merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
-    """
-
-    _kind = refs.NO_GRADIENT
-
-    def __init__(self, value: Any, *, rollback: bool = True, merge: str | None = None) -> None:
-        if merge not in (None, "sum", "mean"):
-            raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
-        super().__init__(value)
-        if merge and not jnp.issubdtype(self.dtype, jnp.number):
-            raise TypeError(
-                f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
-            )
-        self._rollback, self._merge = bool(rollback), merge
-
-
-class Rng(Cell):
-    """A stream of random keys: each call returns a fresh one.
-
-    >>> rng = cx.Rng(0)
-    >>> bool(rng() == rng())
-    False
-    """
-
-    _kind = refs.NO_GRADIENT
-    _rollback = False  # Else a step that its keys made fail would fail for ever.
-    _may_differ = True
-
-    def __init__(self, seed_or_key: Any) -> None:
-        super().__init__(_to_key(seed_or_key))
-
-    def __call__(self) -> jax.Array:
-        with refs.turn([self._live_ref()]):
-            kept, fresh = _split(self.get())
-            with refs.marked(refs.Use.DRAW):
-                self.set(kept)
-        return fresh
-
-
-class Narrowed(State):
-    """A cell that is read in a narrower dtype than it is kept in. Trees list only the kept cell."""
-
-    def __init__(self, kept: Cell, dtype: Any) -> None:
-        self._kept, self._dtype = kept, dtype
-        self._name, self._site = kept._name, kept._site
-
-    @property
-    def _aval(self) -> Any:  # type: ignore[override]
-        return self._kept._aval
-
-    @property
-    def dtype(self) -> Any:
-        return self._dtype
-
-    def get(self, idx: Any = ...) -> jax.Array:
-        return self._kept.get(idx).astype(self._dtype)
-
-    def _live_ref(self) -> refs.Ref:
-        return self._kept._live_ref()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Narrowed, (self._kept, self._dtype)
-
-    __deepcopy__ = None  # type: ignore[assignment]
-
-
-def type_text(value: Any) -> str:
-    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
-
-
-@jax.jit
-def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    kept, fresh = jax.random.split(key)
-    return kept, fresh
-
-
-def _to_key(seed: Any) -> jax.Array:
-    if refs.is_array(seed) and refs.is_key(seed.dtype):
-        if seed.ndim == 0:
-            return seed
-    elif refs.is_array(seed) and seed.ndim == 1 and seed.dtype == np.uint32:
-        return jax.random.wrap_key_data(seed)
-    elif isinstance(seed, int) or (
-        refs.is_array(seed) and seed.ndim == 0 and seed.dtype.kind in "iu"
-    ):
-        return jax.random.key(seed)
-    given = type_text(seed) if refs.is_array(seed) else repr(seed)
-    raise TypeError(f"Rng takes one integer seed or one key, not {given}. To fork: cx.Rng(rng()).")
-
-
-def loses_its_kind(given: Any, dtype: Any) -> bool:
-    if refs.is_key(given) or refs.is_key(dtype):
-        return True
-    return any(
-        jnp.issubdtype(given, kind) and not jnp.issubdtype(dtype, kind)
-        for kind in (jnp.inexact, jnp.complexfloating)
-    )
 
 
 def _caller() -> str:

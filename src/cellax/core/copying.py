@@ -5,9 +5,10 @@ import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from cellax.core import paths, refs
-from cellax.core.cell import Cell, Narrowed
+from cellax.core import numerics, paths
+from cellax.core.cell import Cell
 from cellax.core.frozen import DICTS, LISTS, FrozenDict
+from cellax.core.kinds import Narrowed
 from cellax.core.opaque import Composite
 
 
@@ -61,7 +62,7 @@ class Copier:
         if isinstance(node, Cell):
             return self.new_leaf(path, node)
         children, structure = paths.pytree_level(node)
-        if children is None and self.depth and refs.is_array(node):
+        if children is None and self.depth and numerics.is_array(node):
             # Within a module, one array in two places stands for a tie.
             if id(node) not in self.twins:
                 self.twins[id(node)] = self.new_leaf(path, node)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from cellax.core import boundary, private_jax, refs
+from cellax.core import boundary, numerics, private_jax, refs
 from cellax.core.boundary import Arrays
 from cellax.core.executable import Executable
 from cellax.core.refs import Ref, Use
@@ -56,4 +56,4 @@ def run_compiled(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _as_array(value: Any) -> Any:
     """A Python number would become part of the program, and each new one would compile."""
-    return value if refs.is_array(value) else jnp.asarray(value)
+    return value if numerics.is_array(value) else jnp.asarray(value)

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import discharge, private_jax, refs
+from cellax.core import discharge, numerics, private_jax, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.refs import describe
-from cellax.core.turns import Turn, exhaust, locks_of
+from cellax.core.turns import Turn, exhaust
 
 _SHARED_PROGRAMS = 256
 _LONGEST_SHARED_TEXT = 2**24  # Longer means large constants, which sharing would keep alive.
@@ -24,7 +24,7 @@ class Executable:
     """A program bound to its refs' buffers. A call returns the output arrays."""
 
     def __init__(self, program: Program, arrays: Arrays, *, donate: bool) -> None:
-        self._refs, self._locks = program.refs, locks_of(program.refs)
+        self._refs, self._ids = program.refs, frozenset(map(id, program.refs))
         self._consts = [c if isinstance(c, jax.Array) else _on_device(c) for c in program.consts]
         self._sources = refs.slots_of(program.refs)
         self._targets = refs.slots_of(program.refs[i] for i in _output_order(program))
@@ -37,7 +37,7 @@ class Executable:
             raise
 
     def __call__(self, arrays: Arrays) -> list[Any]:
-        with Turn(self._locks):
+        with Turn(self._ids):
             inputs = (*map(getattr, *self._sources), *self._consts, *arrays)
             # Lazy, so that the call and the commit are one C function, which no signal can split.
             results = itertools.chain.from_iterable(itertools.starmap(self._run, (inputs,)))
@@ -105,12 +105,12 @@ def _jit(program: Program, donate: bool) -> Any:
 def _run_on_buffers(jaxpr: Any, state_count: int, written: list[int], *inputs: Any) -> list[Any]:
     """Keys travel as their bits, which C++ dispatch handles without calling back into Python."""
     state = [
-        jax.random.wrap_key_data(bits, dtype=aval.dtype) if refs.is_key(aval.dtype) else bits
+        jax.random.wrap_key_data(bits, dtype=aval.dtype) if numerics.is_key(aval.dtype) else bits
         for bits, aval in zip(inputs[:state_count], jaxpr.in_avals, strict=False)
     ]
     outputs, last = discharge.run(jaxpr, state, inputs[state_count:])
     new = [last[i] for i in written]
-    return [*(jax.random.key_data(x) if refs.is_key(x.dtype) else x for x in new), *outputs]
+    return [*(jax.random.key_data(x) if numerics.is_key(x.dtype) else x for x in new), *outputs]
 
 
 def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., list[Any]]:
@@ -131,7 +131,7 @@ def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., li
         )
     earlier = _shared.pop(key, None)
     if earlier is None:
-        lowered.compile()  # Now, while no lock is held and Ctrl-C is not put off.
+        lowered.compile()  # Now, while no thread waits for us and Ctrl-C is not put off.
     if key is not None:
         _shared[key] = earlier or jitted
         if len(_shared) > _SHARED_PROGRAMS:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import private_jax, refs
+from cellax.core import numerics, private_jax, refs
 from cellax.core.skeleton import split
 
 
@@ -32,9 +32,9 @@ def _is_integer(entry: Any) -> bool:
 def _axes_consumed(entry: Any) -> int:
     if entry is None or entry is ... or isinstance(entry, bool):
         return 0
-    if isinstance(entry, list) and not any(map(refs.is_traced, jax.tree.leaves(entry))):
+    if isinstance(entry, list) and not any(map(numerics.is_traced, jax.tree.leaves(entry))):
         entry = np.asarray(entry)
-    return entry.ndim if refs.is_array(entry) and entry.dtype == bool else 1
+    return entry.ndim if numerics.is_array(entry) and entry.dtype == bool else 1
 
 
 def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
@@ -54,7 +54,7 @@ def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
 def _keeps_shapes_static(entry: Any) -> bool:
     if isinstance(entry, slice):
         return entry.start is None and entry.stop is None and entry.step is None
-    is_positions = refs.is_array(entry) and np.issubdtype(entry.dtype, np.integer)
+    is_positions = numerics.is_array(entry) and np.issubdtype(entry.dtype, np.integer)
     return entry is None or entry is ... or _is_integer(entry) or is_positions
 
 
@@ -85,7 +85,7 @@ def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool)
 
 
 def _updated(old: jax.Array, index: Any, value: jax.Array, method: str) -> jax.Array:
-    if not refs.is_explicit(jax.typeof(old)):
+    if not numerics.is_explicit(jax.typeof(old)):
         return getattr(old.at[index], method)(value)
     # On explicit axes JAX will not guess where a scatter's result lies. It stays where it was.
     positions, skeleton = split(

@@ -3,8 +3,10 @@
 import types
 from typing import Any, NoReturn
 
-from cellax.core import paths, refs
-from cellax.core.cell import Cell, Narrowed, type_text
+from cellax.core import numerics, paths
+from cellax.core.cell import Cell
+from cellax.core.kinds import Narrowed
+from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite
 
 _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
@@ -34,8 +36,10 @@ class Match:
             self._pair(a._kept, b._kept, path)
         elif isinstance(a, Cell):
             self._pair(a, b, path)
-        elif refs.is_array(a):
-            if not (type_text(a) == type_text(b) if refs.is_traced(a) else refs.same_bits(a, b)):
+        elif numerics.is_array(a):
+            if not (
+                type_text(a) == type_text(b) if numerics.is_traced(a) else numerics.same_bits(a, b)
+            ):
                 self._refuse(path, "one plain array", "another")
         elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):

@@ -6,9 +6,11 @@ import types
 from typing import TYPE_CHECKING, Any, Self
 
 from cellax.core import paths
-from cellax.core.cell import Cell, Param, type_text
+from cellax.core.cell import Cell
 from cellax.core.copying import refuse_originals
 from cellax.core.frozen import WHY_FROZEN, freeze
+from cellax.core.kinds import Param
+from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite, attributes
 from cellax.core.snapshot import take_apart
 from cellax.core.tree import cells
@@ -66,7 +68,8 @@ class Module(Composite, metaclass=_Freezing):
 
         def __setattr__(self, name: str, value: Any) -> None:
             self._cx_refuse_if_frozen(name)
-            _name_cells(value, f"{type(self).__name__}.{name}")
+            if type(self)._cx_parts is Composite._cx_parts:  # Else not every attribute is a part.
+                _name_cells(value, f"{type(self).__name__}.{name}")
             object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import refs
-from cellax.core.cell import Cell, Narrowed
+from cellax.core import numerics
+from cellax.core.cell import Cell
 from cellax.core.frozen import DICTS, LISTS
+from cellax.core.kinds import Narrowed
 from cellax.core.opaque import Composite, attributes
 
 Branches = list[tuple[str, Any]]
@@ -86,7 +87,7 @@ def reachable(
         seen[id(node)] = node
         if isinstance(node, Narrowed):
             pending.append((path, node._kept))
-        elif isinstance(node, Cell) or refs.is_traced(node) or id(node) in also:
+        elif isinstance(node, Cell) or numerics.is_traced(node) or id(node) in also:
             yield path, node
         elif not isinstance(node, _NOT_SEARCHED):
             pending.extend((join(path, name), held) for name, held in reversed(holdings(node)))

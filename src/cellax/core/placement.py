@@ -1,5 +1,6 @@
 """Where arrays lie: moving them, and the shardings that follow from another cell's."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -66,3 +67,8 @@ def as_type(value: jax.Array, aval: Any) -> jax.Array:
         value = jax.sharding.reshard(value, aval.sharding)
     lacking = varying_axes(aval) - varying_axes(given)
     return jax.lax.pcast(value, tuple(sorted(lacking, key=str)), to="varying") if lacking else value
+
+
+def varying_type(aval: Any, axes: Iterable[Any]) -> Any:
+    varying = varying_axes(aval) | set(axes)
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying))

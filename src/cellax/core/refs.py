@@ -5,16 +5,15 @@ import enum
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.interpreters.ad import zeros_like_aval
 
 from cellax.core import placement, private_jax, scope
-from cellax.core.turns import Turn, exhaust, locks_of
+from cellax.core.numerics import is_inexact, is_traced
+from cellax.core.turns import Turn, exhaust
 
 Ref = Any  # A `jax.Ref`, or a tracer of one.
 
@@ -51,7 +50,6 @@ class Use(enum.Flag):
     CHANGE = WRITE | ADD | DRAW
 
 
-zeros_of = zeros_like_aval  # Keeps the sharding and the weak type.
 _MARK = re.compile(r"cellax_use(\d+)")
 
 
@@ -73,41 +71,6 @@ def owner_of(ref: Ref) -> Any:
 def describe(ref: Ref) -> str:
     cell = owner_of(ref)
     return f"a ref of {ref.dtype}{list(ref.shape)}" if cell is None else cell._describe()
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def is_inexact(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jnp.inexact)
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
-def is_explicit(aval: Any) -> bool:
-    """Whether an array's sharding is part of its type."""
-    return bool(aval.sharding.mesh.explicit_axes)
-
-
-def same_bits(a: Any, b: Any) -> bool:
-    """Whether two values are known to be the same. NaN equals NaN."""
-    if a is b or is_traced(a) or is_traced(b):
-        return a is b
-    a, b = (np.asarray(private_jax.buffer_of(x)) for x in (a, b))
-    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
-
-
-def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:
-    """Zeros of the types that `fn` returns, which is not run."""
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(zeros_of, traced.out_avals))
 
 
 def is_direct(ref: Ref) -> bool:
@@ -139,37 +102,11 @@ def _off_mesh() -> contextlib.AbstractContextManager[Any]:
     )
 
 
-def varying_type(aval: Any, axes: Iterable[Any]) -> Any:
-    varying = placement.varying_axes(aval) | set(axes)
-    return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
-
-
-def view(cell: Any, varying: tuple[Any, ...]) -> Ref:
-    """What stands for a cell's ref on the current mesh. It lasts, as cached traces may keep it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if (mesh, varying) not in cell._views:
-        spec = placement.without_axes(
-            cell._aval.sharding.spec,
-            set(cell._aval.sharding.mesh.axis_names) - set(mesh.explicit_axes),
-        )
-        aval = varying_type(cell._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying)
-        ref = cell._views[mesh, varying] = private_jax.placeholder_ref(
-            jax.ref.AbstractRef(aval, kind=cell._kind)
-        )
-        owners[id(ref)] = cell
-    return cell._views[mesh, varying]
-
-
-def behind_view(ref: Ref) -> Ref:
-    cell = owner_of(ref)
-    return ref if cell is None else cell._live_ref()
-
-
 def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
     """Sole use of the refs' buffers. Under a trace there is nothing to guard."""
     if not private_jax.is_eager():
         return contextlib.nullcontext()
-    return Turn(locks_of(ref for ref in targets if not is_traced(ref)))
+    return Turn(frozenset(map(id, targets)))
 
 
 def held(ref: Ref) -> jax.Array:

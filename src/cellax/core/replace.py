@@ -5,6 +5,7 @@ from typing import Any
 
 from cellax.core import paths
 from cellax.core.copying import Copier
+from cellax.core.module import Module
 from cellax.core.opaque import Composite
 from cellax.core.stack import Stack
 
@@ -21,52 +22,52 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
     >>> cx.cells(adapted)["w.base"] is stack.w
     True
     """
-    return _Replacer(path, fn).run(tree)
+    trail = _trail(tree, "", path)
+    if trail[-1][0] != path:
+        nearest, node = trail[-1]
+        names = [paths.join(nearest, name) for name, _ in paths.branches(node) or ()]
+        raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
+    parents = {id(node): at for at, node in trail if at != path and isinstance(node, Composite)}
+    replacer = _Replacer(path, fn, parents)
+    twin = replacer.copy(tree, "")
+    if not replacer.made:
+        raise ValueError(
+            f"'{path}' lies within a slow copy or a wrapper. Replace it in the source."
+        )
+    for at, held in paths.reachable(twin, parents, map(id, replacer.made)):
+        if id(held) in parents:
+            raise TypeError(
+                f"The copy would go on using the original {type(held).__name__}, through '{at}': "
+                "a function that closes over it. Use a method, which a copy rebinds."
+            )
+    return twin
+
+
+def _trail(node: Any, path: str, target: str) -> paths.Branches:
+    """The nodes on the way to `target`, as far as it can be followed."""
+    for name, child in () if path == target else paths.branches(node) or ():
+        inner = paths.join(path, name)
+        if not inner or f"{target}.".startswith(f"{inner}."):
+            return [(path, node), *_trail(child, inner, target)]
+    return [(path, node)]
 
 
 class _Replacer(Copier):
-    def __init__(self, target: str, fn: Callable[[Any], Any]) -> None:
-        super().__init__(lambda _, leaf: leaf)
-        self.target, self.fn = target, fn
-        self.made: list[Any] = []
-        self.nearest: tuple[str, Any] = ("", None)
-        self.outdated: set[int] = set()
+    """Copies the target's parents, wherever else they stand too, and shares other modules."""
 
-    def run(self, tree: Any) -> Any:
-        twin = self.copy(tree, "")
-        if not self.made:
-            path, node = self.nearest
-            names = [paths.join(path, name) for name, _ in paths.branches(node) or ()]
-            raise ValueError(f"There is no node at '{self.target}'. Nearby are {names[:20]}.")
-        skipped = {id(node) for node in self.made}
-        for path, held in paths.reachable(twin, self.outdated, skipped):
-            if id(held) in self.outdated:
-                raise TypeError(
-                    f"The copy would go on using the original {type(held).__name__}, through "
-                    f"'{path}': a function that closes over it. Use a method, which a copy "
-                    "rebinds."
-                )
-        return twin
+    def __init__(self, target: str, fn: Callable[[Any], Any], parents: dict[int, str]) -> None:
+        super().__init__(lambda _, leaf: leaf)
+        self.target, self.fn, self.parents = target, fn, parents
+        self.made: list[Any] = []
 
     def copy(self, node: Any, path: str) -> Any:
-        is_above = not path or self.target.startswith(path + ".")
-        if self.made or not (is_above or path == self.target) or id(node) in self.twins:
-            # What leads nowhere near the target is shared, unless it holds a copied parent.
-            return (
-                node
-                if isinstance(node, Composite) and not self._rebinds(node)
-                else super().copy(node, path)
-            )
+        path = self.parents.get(id(node), path)
         if path == self.target:
-            self.made.append(self.fn(node))
-        elif isinstance(node, Stack):
-            rest = self.target.removeprefix(path + ".") if path else self.target
-            self.made.append(node._changed(lambda member: replace(member, rest, self.fn)))
-        else:
-            self.nearest = (path, node)
-            self.outdated.update([id(node)] * isinstance(node, Composite))
-            return super().copy(node, path)
-        return self.made[0]
-
-    def _rebinds(self, node: Composite) -> bool:
-        return id(node) in self.twins or hasattr(node, "__wrapped__")
+            self.made = self.made or [self.fn(node)]
+            return self.made[0]
+        if id(node) in self.parents and isinstance(node, Stack):
+            rest = self.target.removeprefix(f"{path}.")
+            self.made = self.made or [node._changed(lambda member: replace(member, rest, self.fn))]
+            return self.made[0]
+        is_shared = isinstance(node, Module) and id(node) not in self.parents
+        return node if is_shared else super().copy(node, path)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.opaque import is_opaque
 
 _HOLE = object()
@@ -31,7 +31,7 @@ class Skeleton(NamedTuple):
 
 
 def is_numeric(leaf: Any) -> bool:
-    return refs.is_array(leaf) or isinstance(leaf, bool | int | float | complex)
+    return numerics.is_array(leaf) or isinstance(leaf, bool | int | float | complex)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -40,7 +40,7 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def split(
-    tree: Any, is_traced: Callable[[Any], bool] = refs.is_array
+    tree: Any, is_traced: Callable[[Any], bool] = numerics.is_array
 ) -> tuple[list[Any], Skeleton]:
     leaves, structure = flatten(tree)
     arrays = [leaf for leaf in leaves if is_traced(leaf)]

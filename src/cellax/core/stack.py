@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from cellax.core import boundary, paths, refs
+from cellax.core import boundary, numerics, paths, refs
 from cellax.core.cell import Cell
 from cellax.core.copying import substitute
 from cellax.core.matching import Match
@@ -127,7 +127,7 @@ class Stack(Module):
             for whole, *column in zip(wholes, *rows, strict=True)
             if isinstance(whole, Cell)
             and columns.get(column[0]) == column
-            and all(refs.same_bits(cell.get(), whole[i]) for i, cell in enumerate(column))
+            and all(numerics.same_bits(cell.get(), whole[i]) for i, cell in enumerate(column))
         }
         twin: Any = Composite.__new__(type(self))
         vars(twin).update(self.__getstate__())
@@ -200,7 +200,7 @@ def _columns(members: list[Any]) -> Columns:
 
 def _traced_arrays(members: list[Any]) -> dict[int, Any]:
     """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
-    found = [[x for _, x in paths.reachable(member) if refs.is_traced(x)] for member in members]
+    found = [[x for _, x in paths.reachable(member) if numerics.is_traced(x)] for member in members]
     return {
         id(column[0]): jnp.stack(column)
         for column in zip(*found, strict=True)

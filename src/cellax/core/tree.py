@@ -1,13 +1,15 @@
 """Trees of cells: listing them, reading and writing them whole, and making them from arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 
-from cellax.core import paths, refs
-from cellax.core.cell import Cell, Param, State
+from cellax.core import numerics, paths, refs
+from cellax.core.cell import Cell
 from cellax.core.copying import rebuild, substitute
+from cellax.core.kinds import Param, State
 from cellax.core.opaque import view_of
 
 CellT = TypeVar("CellT", bound=Cell)
@@ -86,9 +88,11 @@ def _matched(tree: Any, values: Any) -> tuple[dict[Cell, list[str]], dict[str, A
 
     def would_be_lost(path: str, value: Any) -> bool:
         old = present.get(path)
-        if isinstance(old, Cell) or (refs.is_traced(value) and path in present):
+        if isinstance(old, Cell) or (numerics.is_traced(value) and path in present):
             return False
-        return path not in present or (refs.is_array(value) and not refs.same_bits(value, old))
+        return path not in present or (
+            numerics.is_array(value) and not numerics.same_bits(value, old)
+        )
 
     missing = [names[0] for names in targets.values() if given.keys().isdisjoint(names)]
     unexpected = [path for path, value in given.items() if would_be_lost(path, value)]
@@ -113,7 +117,7 @@ def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, Any]) -> ja
     first, *others = (name for name in names if name in given)
     value = cell._conform(given[first])
     for name in others:
-        if given[name] is not given[first] and not refs.same_bits(
+        if given[name] is not given[first] and not numerics.same_bits(
             value, cell._conform(given[name])
         ):
             raise ValueError(
@@ -131,11 +135,27 @@ def wrap(pytree: Any, *, trainable: Callable[[str], bool] | None = None) -> Any:
     """
 
     def to_cell(path: str, leaf: Any) -> Any:
-        if not refs.is_array(leaf):
+        if not numerics.is_array(leaf):
             return leaf
-        trains = refs.is_inexact(leaf.dtype) and (trainable is None or trainable(path))
+        trains = numerics.is_inexact(leaf.dtype) and (trainable is None or trainable(path))
         cell = Param(leaf) if trains else State(leaf)
         cell._name = path or None
         return cell
 
     return rebuild(pytree, to_cell)
+
+
+def check_like(values: Any, found: Mapping[str, Cell], name: str, remedy: str) -> None:
+    """Raises unless `values` is a dict with the keys of `found`, and the shapes of its cells."""
+    given = set(values) if isinstance(values, Mapping) else set()
+    if not isinstance(values, Mapping) or given != found.keys():
+        raise ValueError(
+            f"{name} must be a dict like {remedy}. Missing: {sorted(found.keys() - given)}. "
+            f"Unexpected: {sorted(given - found.keys())}."
+        )
+    for path, cell in found.items():
+        if jnp.shape(values[path]) != cell.shape:
+            raise ValueError(
+                f"{name}['{path}'] has shape {jnp.shape(values[path])}, but {cell._describe()} "
+                f"has {cell.shape}."
+            )

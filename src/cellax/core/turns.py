@@ -1,52 +1,60 @@
 """Exclusive use of some refs: other threads wait their turn, and Ctrl-C waits for the end."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enums.
 import collections
 import threading
-from collections.abc import Iterable
+from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]  # No slow enums.
 from typing import Any
 
 exhaust = collections.deque[Any](maxlen=0).extend
-_RLock: Any = type(threading.RLock())
 
-
-def locks_of(refs: Iterable[Any]) -> list[Any]:
-    """The locks of concrete refs, in the one order that rules out a deadlock."""
-    locks = {
-        vars(ref).get("_cx_lock") or vars(ref).setdefault("_cx_lock", _RLock()) for ref in refs
-    }
-    return sorted(locks, key=id)
+# The turns that run or wait, oldest first. One queue costs far less than a lock for each cell.
+_queue: dict["Turn", None] = {}
 
 
 class Turn:
-    """Holds `locks`, and puts off the handling of SIGINT until it has let go of them."""
+    """Waits for each older turn that shares a ref, and puts off SIGINT until it has ended."""
 
-    __slots__ = ("_handler", "_interrupt", "_locks")
+    __slots__ = ("_handler", "_ids", "_interrupt", "_thread", "_unfinished")
 
-    def __init__(self, locks: list[Any]) -> None:
-        self._locks = locks
+    def __init__(self, ids: frozenset[int]) -> None:
+        self._ids, self._thread, self._unfinished = ids, threading.get_ident(), threading.Lock()
         self._interrupt: tuple[Any, ...] = ()
 
     def __enter__(self) -> None:
-        self._handler = _signal.getsignal(_signal.SIGINT)
+        self._handler = getsignal(SIGINT)
         if callable(self._handler):
             try:
-                _signal.signal(_signal.SIGINT, self._note)
+                signal(SIGINT, self._note)
             except ValueError:  # Not the main thread, and only that one is interrupted.
                 self._handler = None
+        self._unfinished.acquire()
         try:
-            exhaust(map(_RLock.acquire, self._locks))
-        except BaseException:  # The handler of another signal has raised while we waited.
-            self._locks = [lock for lock in self._locks if lock._is_owned()]
+            _queue[self] = None
+            if len(_queue) > 1:
+                self._wait()
+        except BaseException:  # The handler of another signal has raised.
             self.__exit__()
             raise
 
+    def _wait(self) -> None:
+        held: set[int] = set()
+        for older in list(_queue):
+            if older is self:
+                return
+            if older._thread == self._thread:
+                held |= older._ids
+            # One that is itself waiting for an enclosing turn of ours cannot be running.
+            elif held.isdisjoint(older._ids) and not self._ids.isdisjoint(older._ids):
+                with older._unfinished:
+                    pass
+
     def __exit__(self, *_: Any) -> None:
         try:
-            exhaust(map(_RLock.release, self._locks))
+            _queue.pop(self, None)
         finally:
+            self._unfinished.release()
             if callable(self._handler):
-                _signal.signal(_signal.SIGINT, self._handler)
+                signal(SIGINT, self._handler)
         if self._interrupt:
             self._handler(*self._interrupt)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import private_jax, refs
+from cellax.core import numerics, private_jax
 
 VERSION = 1
 VERSION_KEY, DTYPES_KEY = "cellax.format", "cellax.dtypes"
@@ -39,7 +39,7 @@ class Encoding:
 
     @classmethod
     def of(cls, value: jax.Array) -> "Encoding":
-        if refs.is_key(value.dtype):
+        if numerics.is_key(value.dtype):
             return cls(
                 "U32", private_jax.buffer_of(value).shape, _KEY + str(jax.random.key_impl(value))
             )

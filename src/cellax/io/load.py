@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import refs
-from cellax.core.cell import Cell, Rng, loses_its_kind
+from cellax.core import numerics, refs
+from cellax.core.cell import Cell
+from cellax.core.kinds import Rng
+from cellax.core.numerics import loses_its_kind
 from cellax.core.tree import cell_paths
 from cellax.io.format import DTYPES
 from cellax.io.names import Pairing, Source
@@ -44,9 +46,9 @@ def load(
     Returns:
         The paths that the file lacks, and the names in it that no cell took.
 
-    >>> path, w = getfixture("tmp_path") / "model.safetensors", cx.Param(0.0)
-    >>> cx.save(path, {"old": cx.Param(2.0)})
-    >>> print(cx.load(path, {"w": w}, rename={"old": "w"}.get), w[...])
+    >>> cx.save("model.safetensors", {"old": cx.Param(2.0)})
+    >>> w = cx.Param(0.0)
+    >>> print(cx.load("model.safetensors", {"w": w}, rename={"old": "w"}.get), w[...])
     ([], []) 2.0
     """
     found = cells_for_file(tree, "load")
@@ -127,7 +129,7 @@ def _misfits(path: str, cell: Cell, sources: list[Source], cast: bool) -> Iterat
                 return
     first = stacked(sources[0].parts, sources[0].lengths) if len(sources) > 1 else None
     for other in sources[1:]:
-        if not refs.same_bits(first, stacked(other.parts, other.lengths)):
+        if not numerics.same_bits(first, stacked(other.parts, other.lengths)):
             names = f"'{sources[0].parts[0].name}' and '{other.parts[0].name}'"
             yield f"{names} differ, but are one tied cell here; skip one with rename"
 

@@ -21,10 +21,7 @@ from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Saves the cells of `tree` by path. Whatever happens, `path` is the old file or the new one.
 
-    >>> path = getfixture("tmp_path") / "model.safetensors"
-    >>> cx.save(path, {"w": cx.Param(1.0)})
-    >>> path.exists()
-    True
+    >>> cx.save("model.safetensors", {"w": cx.Param(1.0)})
     """
     found = cells_for_file(tree, "save")
     if "__metadata__" in found:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import Rng
+from cellax.core.kinds import Rng
 
 
 def check_sizes(**sizes: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import Rng
+from cellax.core.kinds import Rng
 from cellax.core.module import Module
 from cellax.nn._checks import check_mode, check_rng
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import Param, Rng
+from cellax.core.kinds import Param, Rng
 from cellax.core.module import Module
 from cellax.nn._checks import along_features, check_rng, check_sizes, with_features
 

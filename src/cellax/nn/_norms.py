@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import Param, State
+from cellax.core.kinds import Param, State
 from cellax.core.module import Module
 from cellax.nn._checks import along_features, check_mode, check_sizes, with_features
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.crossing import run_compiled
 
 
@@ -75,7 +75,7 @@ def apply_if_finite(
 
 def is_safe(grads: Any) -> jax.Array:
     """Whether every entry is finite, and so is its square in float32."""
-    floats = [g for g in jax.tree.leaves(grads) if refs.is_inexact(jnp.result_type(g))]
+    floats = [g for g in jax.tree.leaves(grads) if numerics.is_inexact(jnp.result_type(g))]
 
     def squares() -> list[jax.Array]:
         return [jnp.square(jnp.abs(g).astype(jnp.float32)) for g in floats]

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import Cell, State
+from cellax.core.cell import Cell
+from cellax.core.kinds import State
 from cellax.core.module import Module
 
 _FIRST = 2.0**15  # The largest power of two at which a gradient of 1 fits in float16.

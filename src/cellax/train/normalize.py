@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core.cell import State
+from cellax.core.kinds import State
 from cellax.core.module import Module
 from cellax.train.statistics import Batch
 from cellax.transforms.jit import jit

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cellax.core import refs
-from cellax.core.cell import Cell, State, type_text
+from cellax.core import numerics
+from cellax.core.cell import Cell
 from cellax.core.crossing import run_compiled
+from cellax.core.kinds import State
 from cellax.core.module import Module
 from cellax.core.opaque import is_opaque
-from cellax.core.tree import cells, read, write
+from cellax.core.tree import cells, check_like, read, write
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
@@ -83,7 +84,9 @@ class Optimizer(Module):
 
     def update(self, grads: Mapping[str, Any], **extra_args: Any) -> None:
         """Applies gradients that are keyed like `cells(params, Param)`."""
-        run_compiled(self._apply, self._checked(grads), **extra_args)
+        check_like(grads, self._params, "grads", "that of cx.grad(fn, wrt=params)")
+        cast = {path: param._conform(grads[path]) for path, param in self._params.items()}
+        run_compiled(self._apply, cast, **extra_args)
 
     def minimize(
         self,
@@ -137,24 +140,8 @@ class Optimizer(Module):
         params = together(optax.apply_updates(params, updates), self._layout)
         write((self._params, self.state), (params, state))
 
-    def _checked(self, grads: Mapping[str, Any]) -> dict[str, jax.Array]:
-        if not isinstance(grads, Mapping) or grads.keys() != self._params.keys():
-            given = set(grads) if isinstance(grads, Mapping) else set()
-            raise ValueError(
-                "The gradients must be a dict keyed like the optimiser's parameters, as "
-                f"cx.grad(fn, wrt=params) gives. Missing: {sorted(self._params.keys() - given)}. "
-                f"Unexpected: {sorted(given - self._params.keys())}."
-            )
-        for path, param in self._params.items():
-            if jnp.shape(grads[path]) != param.shape:
-                raise ValueError(
-                    f"grads['{path}'] has shape {jnp.shape(grads[path])}, but {param._describe()} "
-                    f"is {type_text(param)}."
-                )
-        return {path: param._conform(grads[path]) for path, param in self._params.items()}
-
 
 def _slot(value: Any, leader: Cell) -> Cell:
     # A `State` would cut the gradient that flows from one update to the next.
-    kind = Cell if refs.is_inexact(jax.typeof(value).dtype) else State
+    kind = Cell if numerics.is_inexact(jax.typeof(value).dtype) else State
     return kind(leader._beside(value))

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import paths, refs
-from cellax.core.cell import Cell, Narrowed, Rng, State
+from cellax.core import numerics, paths
+from cellax.core.cell import Cell
 from cellax.core.copying import substitute
+from cellax.core.kinds import Narrowed, Rng, State
 from cellax.core.module import Module
 from cellax.core.tree import cell_paths
 from cellax.transforms.jit import jit
@@ -69,7 +70,7 @@ class SlowModel(Module):
 
     def _cx_move(self) -> None:
         for source, kept in self._cx_pairs:
-            if self._cx_rate == 1 or not refs.is_inexact(kept.dtype):
+            if self._cx_rate == 1 or not numerics.is_inexact(kept.dtype):
                 kept.set(source.get())
             else:
                 slow, fast = kept.get(), source.get().astype(kept.dtype)
@@ -111,7 +112,7 @@ class SlowModel(Module):
 def _kept_copy(cell: Cell) -> State:
     value = cell.get()
     # In 16 bits, a small step rounds to nothing and the copy never moves.
-    if refs.is_inexact(value.dtype) and value.dtype.itemsize < 4:
+    if numerics.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
     kept = State(value, rollback=cell._rollback, merge=cell._merge)
     kept._member_depths = cell._member_depths

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from cellax.core.cell import Param
+from cellax.core.kinds import Param
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 

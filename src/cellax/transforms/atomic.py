@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import boundary, refs
+from cellax.core import boundary, numerics, placement
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.placement import as_type
@@ -32,7 +32,7 @@ class Verdict:
 
     def culprits(self) -> list[str]:
         """The cells in which a finite entry would have turned non-finite, in any member or step."""
-        if refs.is_traced(self._spoiled):
+        if numerics.is_traced(self._spoiled):
             raise TypeError("culprits() needs values. Return the verdict, and ask it outside.")
         # A map may have put its axis before or after ours, so look for the one that `ok` lacks.
         shape, spoiled = self._spoiled.shape, np.asarray(self._spoiled)
@@ -86,7 +86,7 @@ class _Atomic(Transformed):
 
         checked.__name__ = boundary.name_of(self._fn)
         program, arrays = boundary.trace_call(checked, args, kwargs)
-        floats = [i for i in program.written if refs.is_inexact(program.refs[i].dtype)]
+        floats = [i for i in program.written if numerics.is_inexact(program.refs[i].dtype)]
         watched = [] if self._check else floats
         pure = functools.partial(_all_or_none, program, watched, self._check is not None)
         outputs, ok, spoiled = cross(program.refs, program.uses, pure, arrays, compiled=True)
@@ -141,4 +141,4 @@ def _on_any_device(flag: jax.Array) -> jax.Array:
     if not axes:
         return flag
     count = flag.astype(jnp.int32)
-    return jax.lax.pmax(as_type(count, refs.varying_type(jax.typeof(count), axes)), axes) > 0
+    return jax.lax.pmax(as_type(count, placement.varying_type(jax.typeof(count), axes)), axes) > 0

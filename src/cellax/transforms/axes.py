@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.opaque import Opaque
 from cellax.core.skeleton import flatten
 from cellax.transforms.members import Members
@@ -44,7 +44,7 @@ def members_of_call(
     axes = [*leaf_axes(prefix, args, "in_axes"), *leaf_axes(0, kwargs, "keywords")]
     leaves = flatten((args, kwargs))[0]
     axes = [
-        a if refs.is_array(x) or isinstance(x, Opaque) else None
+        a if numerics.is_array(x) or isinstance(x, Opaque) else None
         for a, x in zip(axes, leaves, strict=True)
     ]
     return Members((args, kwargs), axes, ("args", "kwargs"), size)

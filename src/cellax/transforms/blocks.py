@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cellax.core import refs
+from cellax.core import numerics
 
 
 class Rows(NamedTuple):
@@ -85,6 +85,6 @@ def _take(x: Any, axis: int, start: Any, size: int) -> jax.Array:
     """A dynamic slice, written as a gather: XLA adds up the gradients of those in place."""
     numbers = lax.GatherDimensionNumbers(tuple(range(x.ndim)), (), (axis,))
     sizes = (*x.shape[:axis], size, *x.shape[axis + 1 :])
-    if x.size == 0 or refs.is_explicit(jax.typeof(x)):
+    if x.size == 0 or numerics.is_explicit(jax.typeof(x)):
         return lax.dynamic_slice_in_dim(x, start, size, axis)
     return lax.gather(x, start[None], numbers, sizes, unique_indices=True, mode="promise_in_bounds")

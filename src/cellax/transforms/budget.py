@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from cellax.core import refs
+from cellax.core import numerics, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import Pure
 
@@ -128,7 +128,7 @@ class Planner:
         def gradient(*inputs: list[Any]) -> Any:
             def loss(*inputs: list[Any]) -> tuple[Any, Any]:
                 results = forward(*inputs)
-                floats = [x for x in results[0] if refs.is_inexact(x.dtype)]
+                floats = [x for x in results[0] if numerics.is_inexact(x.dtype)]
                 return sum((abs(x).astype("float32") ** 2).sum() for x in floats) + 0.0, results[1]
 
             return jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True)(*inputs)
@@ -142,7 +142,7 @@ def _as_shape(aval: Any) -> jax.ShapeDtypeStruct:
         aval.shape,
         aval.dtype,
         weak_type=aval.weak_type,
-        sharding=aval.sharding if refs.is_explicit(aval) else None,
+        sharding=aval.sharding if numerics.is_explicit(aval) else None,
     )
 
 

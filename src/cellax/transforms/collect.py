@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.skeleton import flatten, is_numeric
 from cellax.transforms.axes import leaf_axes, output_axis
 
@@ -53,7 +53,9 @@ class _Constant:
     def add(self, index: int, value: Any) -> None:
         if value is self.value:
             return
-        if not (refs.same_bits(value, self.value) if is_numeric(value) else value == self.value):
+        if not (
+            numerics.same_bits(value, self.value) if is_numeric(value) else value == self.value
+        ):
             raise ValueError(
                 "A result that is not an array, or whose out_axes is None, must be the same for "
                 f"all elements, but {self.value!r} became {value!r}. Return an array, and give it "
@@ -69,14 +71,14 @@ class _Column:
 
     def __init__(self, first: Any, axis: int, count: int, is_batch: bool) -> None:
         self.is_numpy, self.is_batch = isinstance(first, np.ndarray | np.generic), is_batch
-        first = first if refs.is_array(first) else np.asarray(first)
+        first = first if numerics.is_array(first) else np.asarray(first)
         self.axis, self.dtype = output_axis(axis, first.ndim - is_batch), first.dtype
         shape = list(first.shape)
         self.shape = first.shape
         shape[self.axis : self.axis + is_batch] = [count]
         # Tracers and keys cannot go into a NumPy array.
         self.pieces: list[Any] | None = (
-            [] if count and (refs.is_traced(first) or refs.is_key(first.dtype)) else None
+            [] if count and (numerics.is_traced(first) or numerics.is_key(first.dtype)) else None
         )
         if self.pieces is None:
             self.output = np.empty(shape, self.dtype)

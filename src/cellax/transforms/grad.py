@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.boundary import name_of
-from cellax.core.cell import Param
+from cellax.core.kinds import Param
 from cellax.core.opaque import Opaque
 from cellax.core.skeleton import flatten, is_numeric, split
 from cellax.core.tree import cells
@@ -94,7 +94,7 @@ class _ValueAndGrad(Transformed):
             raise ValueError(f"argnums={self._argnums} names an argument twice.")
         points, structure = flatten(tuple(args[number] for number in numbers))
         for point in points:
-            if not (is_numeric(point) and refs.is_inexact(jax.typeof(point).dtype)):
+            if not (is_numeric(point) and numerics.is_inexact(jax.typeof(point).dtype)):
                 what = jax.typeof(point).dtype if is_numeric(point) else f"a {type(point).__name__}"
                 remedy = "Pass it as wrt=." if isinstance(point, Opaque) else "Pass floats there."
                 raise TypeError(
@@ -151,7 +151,7 @@ def trainable(tree: Any) -> dict[str, Param]:
             "and let a class that holds cells inherit from cx.Module."
         )
     for param in params.values():
-        if not refs.is_inexact(param.dtype):
+        if not numerics.is_inexact(param.dtype):
             raise TypeError(
                 f"{param._describe()} holds {param.dtype}, which has no gradient. Give it a float "
                 "value, or make it a State."

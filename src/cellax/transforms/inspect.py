@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from cellax.core import boundary, jaxprs, paths
-from cellax.core.cell import Cell, type_text
+from cellax.core.cell import Cell
 from cellax.core.executable import temporary_bytes
+from cellax.core.numerics import type_text
 from cellax.core.refs import Use, mark_of, owner_of
 from cellax.transforms.signature import Parameters
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from cellax.core import boundary, refs
+from cellax.core import boundary, numerics
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.executable import Executable
@@ -169,7 +169,7 @@ class _Jit(Transformed):
         if trace is None:
             trace = _Trace(self._trace(args, kwargs), self._donate)
             # A program that holds an enclosing trace's values is good for this call alone.
-            if not any(map(refs.is_traced, (*trace.program.refs, *trace.program.consts))):
+            if not any(map(numerics.is_traced, (*trace.program.refs, *trace.program.consts))):
                 trace.keep(owner._cx_memo, key, by_identity)
         if trace.executable is not None and is_eager():
             return trace.rebuild(trace.executable(arrays))

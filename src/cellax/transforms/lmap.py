@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import private_jax, refs
+from cellax.core import numerics, private_jax, refs
 from cellax.core.boundary import Program, name_of
 from cellax.core.cell import Cell
 from cellax.transforms.axes import members_of_call
@@ -155,7 +155,7 @@ class _Lmap(Map):
         finally:
             for cell, (whole, at), old in zip(lent, places, before, strict=True):
                 # An unchanged row is left alone: the function may have written the whole cell.
-                if not private_jax.is_eager() or not refs.same_bits(old, cell.get()):
+                if not private_jax.is_eager() or not numerics.same_bits(old, cell.get()):
                     whole[at] = cell.get()
 
 

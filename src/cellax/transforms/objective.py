@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import boundary, jaxprs, refs, scope
+from cellax.core import boundary, jaxprs, numerics, refs, scope
 from cellax.core.boundary import Arrays, Program
-from cellax.core.cell import Param, type_text
 from cellax.core.crossing import cross
+from cellax.core.kinds import Param
+from cellax.core.numerics import type_text
 from cellax.core.refs import Ref, Use
 from cellax.transforms.microbatch import Pieces, add_gradient, split_rows, widened
 
@@ -119,7 +120,7 @@ class Objective:
 
         points = [[*state, *arrays][i] for i in chosen]
         output_types = self._stages[0].program.output_types
-        means = [widened(refs.zeros_of(aval)) for aval in output_types]
+        means = [widened(numerics.zeros_of(aval)) for aval in output_types]
         grads = [widened(jnp.zeros_like(point)) for point in points]
         for stage in self._stages:
 
@@ -144,7 +145,7 @@ class Objective:
             )
             state = _changed(state, written)
         outputs = [
-            x.astype(t.dtype) if refs.is_inexact(t.dtype) else x
+            x.astype(t.dtype) if numerics.is_inexact(t.dtype) else x
             for x, t in zip(means, output_types, strict=True)
         ]
         return (

@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from cellax.core import boundary
-from cellax.core.cell import Cell, type_text
 from cellax.core.refs import describe
-from cellax.core.tree import cells
+from cellax.core.tree import cells, check_like
 from cellax.transforms.transformed import Transformed
 
 
@@ -34,14 +32,8 @@ class _Pure(Transformed):
         self._cells = cells(tree)
 
     def __call__(self, values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(values, Mapping) or values.keys() != self._cells.keys():
-            given = set(values) if isinstance(values, Mapping) else set()
-            raise ValueError(
-                "The first argument must be a dict like cx.read(cx.cells(tree)). Missing: "
-                f"{sorted(self._cells.keys() - given)}. "
-                f"Unexpected: {sorted(given - self._cells.keys())}."
-            )
-        values = {path: _checked(cell, path, values[path]) for path, cell in self._cells.items()}
+        check_like(values, self._cells, "values", "cx.read(cx.cells(tree))")
+        values = {path: cell._conform(values[path]) for path, cell in self._cells.items()}
         program, arrays = boundary.trace_call(self._fn, args, kwargs)
         path_of = {id(cell._live_ref()): path for path, cell in self._cells.items()}
         for ref in program.refs:
@@ -54,12 +46,3 @@ class _Pure(Transformed):
         outputs, new = program([values[path] for path in touched], arrays)
         changes = {touched[i]: value for i, value in zip(program.written, new, strict=True)}
         return program.outputs.fill(outputs), {**values, **changes}
-
-
-def _checked(cell: Cell, path: str, value: Any) -> jax.Array:
-    if jnp.shape(value) != cell.shape:
-        raise ValueError(
-            f"values['{path}'] has shape {jnp.shape(value)}, but {cell._describe()} is "
-            f"{type_text(cell)}."
-        )
-    return cell._conform(value)

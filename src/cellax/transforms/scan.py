@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import unmapped_aval
 
-from cellax.core import boundary, refs
+from cellax.core import boundary, numerics
 from cellax.core.boundary import Arrays, Program
-from cellax.core.cell import type_text
 from cellax.core.crossing import cross
 from cellax.core.frozen import thaw
+from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, view_of
 from cellax.core.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.core.stack import Stack
@@ -256,4 +256,4 @@ class _Loop:
 
     def _blank_ys(self, length: int) -> list[Any]:
         types = self.program.output_types[self.carry_count :]
-        return [refs.zeros_of(unmapped_aval(length, 0, aval)) for aval in types]
+        return [numerics.zeros_of(unmapped_aval(length, 0, aval)) for aval in types]

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from cellax.core import boundary, paths, placement, private_jax, refs, scope
+from cellax.core import boundary, numerics, paths, placement, private_jax, refs, scope, views
 from cellax.core.cell import Cell
 from cellax.core.copying import rebuild
 from cellax.core.opaque import Composite
@@ -48,7 +48,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
         for _path, held in paths.reachable(made[0]):
             if not isinstance(held, Cell):
                 plain.append(held)
-            elif held._serial > first_serial and refs.is_traced(held._ref):
+            elif held._serial > first_serial and numerics.is_traced(held._ref):
                 born.append(held)
         values = [cell.get() for cell in born]
         for cell in born:
@@ -66,7 +66,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
         )
     everywhere = placement.following(next(iter(plan.values())), (0,), ())
     targets = [*(plan.get(cell, everywhere) for cell in born), *[everywhere] * len(plain)]
-    outer = [refs.behind_view(ref) for ref in program.refs]
+    outer = [views.behind_view(ref) for ref in program.refs]
 
     def run(state: list[Any], consts: list[Any]) -> Any:
         program.consts = consts
@@ -89,7 +89,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
 def _with_arrays(tree: Any, arrays: Mapping[int, jax.Array]) -> Any:
     tree = rebuild(tree, lambda _, leaf: arrays.get(id(leaf), leaf)) if arrays else tree
     for path, held in paths.reachable(tree):
-        if refs.is_traced(held):
+        if numerics.is_traced(held):
             raise TypeError(
                 f"'{path}' keeps an array in a closure or plain object, where create_sharded "
                 "cannot put it. Make it an attribute, or compute it with NumPy."

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from cellax.core import boundary, placement, refs, scope
+from cellax.core import boundary, numerics, placement, refs, scope, views
 from cellax.core.boundary import Arrays, Program
 from cellax.core.cell import Cell
 from cellax.core.copying import substitute
@@ -82,7 +82,7 @@ class _Call:
             tuple(in_specs) if isinstance(in_specs, list) else in_specs, args, "in_specs"
         )
         self.array_specs = {
-            i: spec or jax.P() for i, spec in enumerate(specs) if refs.is_array(self.leaves[i])
+            i: spec or jax.P() for i, spec in enumerate(specs) if numerics.is_array(self.leaves[i])
         }
         self.arrays = [self.leaves[i] for i in self.array_specs]
         self.cell_specs: dict[Cell, Any] = {}
@@ -172,7 +172,7 @@ class _Call:
             stand_ins = [
                 (
                     cell,
-                    refs.varying_type(
+                    placement.varying_type(
                         jax.typeof(block[0] if cell in self.members else block), varying(cell)
                     ),
                 )
@@ -189,7 +189,7 @@ class _Call:
         return programs[0]
 
     def run(self, program: Program, out_specs: Any) -> Any:
-        shared = [refs.behind_view(view) for view in program.refs]
+        shared = [views.behind_view(view) for view in program.refs]
         state = whole_state(program, shared, list(self.cell_specs))
         specs = [*[jax.P()] * len(shared), *self.cell_specs.values()]
         one_member = [*[False] * len(shared), *(cell in self.members for cell in self.cell_specs)]

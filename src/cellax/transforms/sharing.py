@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import refs
+from cellax.core import numerics, refs
 from cellax.core.refs import Ref, SharedWriteError, Use, describe, owner_of
 
 
@@ -52,7 +52,7 @@ class SharedWrite:
         """One member's part of a total over the members. None for rules that need no total."""
         if self.rule in (Rule.KEYS, Rule.SAME):
             return None
-        if not refs.is_inexact(old.dtype):
+        if not numerics.is_inexact(old.dtype):
             change = new if self._adds_blindly else new - old
             # The change of an unsigned cell may be negative.
             return (
@@ -72,7 +72,7 @@ class SharedWrite:
             return total
         if self.rule is Rule.SUM:
             return (old + total).astype(old.dtype)
-        if refs.is_inexact(old.dtype):
+        if numerics.is_inexact(old.dtype):
             return (total / count).astype(old.dtype)
         return old + jnp.round(total / count).astype(int).astype(old.dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core.cell import type_text
+from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
 from cellax.core.skeleton import is_numeric
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import unmapped_aval
 
-from cellax.core import refs
+from cellax.core import numerics
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import Pure
 from cellax.transforms.axes import members_of_call, with_axis_on
@@ -141,7 +141,7 @@ class _Loop:
             )[0]
 
         zeros: Any = (
-            refs.zeros_for(first_carry, jnp.int32(0))
+            numerics.zeros_for(first_carry, jnp.int32(0))
             if self.carried or call.shared_writes
             else ([], [])
         )
@@ -156,7 +156,7 @@ class _Loop:
             zeros,
             rows(only_read),
             rows(call.rewritten),
-            Rows([refs.zeros_of(t) for t in types], axes),
+            Rows([numerics.zeros_of(t) for t in types], axes),
             count=count,
             size=size,
             rest_first=True,
@@ -200,7 +200,7 @@ class _Loop:
         """A batch's part of result `i`. Sums are wide, so that the batch size does not matter."""
         if not self.reduce or self.call.out_axes[i] is None:
             return x
-        if self.reduce == "mean" or refs.is_inexact(x.dtype):
+        if self.reduce == "mean" or numerics.is_inexact(x.dtype):
             x = x.astype(jnp.promote_types(self._result_dtype(i), jnp.float32))
         return x.sum(self.call.out_axes[i])
 

@@ -1,0 +1,107 @@
+"""The kinds of cell."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cellax.core import numerics, refs
+from cellax.core.cell import Cell
+from cellax.core.numerics import type_text
+
+
+class Param(Cell):
+    """A cell that `grad(wrt=)` and `Optimizer` pick up."""
+
+
+class State(Cell):
+    """A cell for statistics, counters and caches. Its first value and writes stop the gradient.
+
+    Args:
+        value: The first value.
+        rollback: If False, its writes land even when `atomic` refuses the step.
+        merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
+    """
+
+    _kind = refs.NO_GRADIENT
+
+    def __init__(self, value: Any, *, rollback: bool = True, merge: str | None = None) -> None:
+        if merge not in (None, "sum", "mean"):
+            raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
+        super().__init__(value)
+        if merge and not jnp.issubdtype(self.dtype, jnp.number):
+            raise TypeError(
+                f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
+            )
+        self._rollback, self._merge = bool(rollback), merge
+
+
+class Rng(Cell):
+    """A stream of random keys: each call returns a fresh one.
+
+    >>> rng = cx.Rng(0)
+    >>> bool(rng() == rng())
+    False
+    """
+
+    _kind = refs.NO_GRADIENT
+    _rollback = False  # Else a step that its keys made fail would fail for ever.
+    _may_differ = True
+
+    def __init__(self, seed_or_key: Any) -> None:
+        super().__init__(_to_key(seed_or_key))
+
+    def __call__(self) -> jax.Array:
+        with refs.turn([self._live_ref()]):
+            kept, fresh = _split(self.get())
+            with refs.marked(refs.Use.DRAW):
+                self.set(kept)
+        return fresh
+
+
+class Narrowed(State):
+    """A cell that is read in a narrower dtype than it is kept in. Trees list only the kept cell."""
+
+    def __init__(self, kept: Cell, dtype: Any) -> None:
+        self._kept, self._dtype = kept, dtype
+        self._name, self._site = kept._name, kept._site
+
+    @property
+    def _aval(self) -> Any:  # type: ignore[override]
+        return self._kept._aval
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    def get(self, idx: Any = ...) -> jax.Array:
+        return self._kept.get(idx).astype(self._dtype)
+
+    def _live_ref(self) -> refs.Ref:
+        return self._kept._live_ref()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Narrowed, (self._kept, self._dtype)
+
+    __deepcopy__ = None  # type: ignore[assignment]
+
+
+@jax.jit
+def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    kept, fresh = jax.random.split(key)
+    return kept, fresh
+
+
+def _to_key(seed: Any) -> jax.Array:
+    if numerics.is_array(seed) and numerics.is_key(seed.dtype):
+        if seed.ndim == 0:
+            return seed
+    elif numerics.is_array(seed) and seed.ndim == 1 and seed.dtype == np.uint32:
+        return jax.random.wrap_key_data(seed)
+    elif isinstance(seed, int) or (
+        numerics.is_array(seed) and seed.ndim == 0 and seed.dtype.kind in "iu"
+    ):
+        return jax.random.key(seed)
+    given = type_text(seed) if numerics.is_array(seed) else repr(seed)
+    raise TypeError(f"Rng takes one integer seed or one key, not {given}. To fork: cx.Rng(rng()).")

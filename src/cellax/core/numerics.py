@@ -1,0 +1,61 @@
+"""Small questions about arrays and dtypes, which must also work on keys and tracers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters.ad import zeros_like_aval
+
+from cellax.core import private_jax
+
+zeros_of = zeros_like_aval  # Keeps the sharding and the weak type.
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jnp.inexact)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_explicit(aval: Any) -> bool:
+    """Whether an array's sharding is part of its type."""
+    return bool(aval.sharding.mesh.explicit_axes)
+
+
+def same_bits(a: Any, b: Any) -> bool:
+    """Whether two values are known to be the same. NaN equals NaN."""
+    if a is b or is_traced(a) or is_traced(b):
+        return a is b
+    a, b = (np.asarray(private_jax.buffer_of(x)) for x in (a, b))
+    return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:
+    """Zeros of the types that `fn` returns, which is not run."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), map(zeros_of, traced.out_avals))
+
+
+def type_text(value: Any) -> str:
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def loses_its_kind(given: Any, dtype: Any) -> bool:
+    if is_key(given) or is_key(dtype):
+        return True
+    return any(
+        jnp.issubdtype(given, kind) and not jnp.issubdtype(dtype, kind)
+        for kind in (jnp.inexact, jnp.complexfloating)
+    )

@@ -1,0 +1,31 @@
+"""A ref's type holds its mesh, so a trace on another mesh sees a cell through a view."""
+
+from typing import Any
+
+import jax
+
+from cellax.core import placement, private_jax
+from cellax.core.refs import Ref, owner_of, owners
+
+
+def view(cell: Any, varying: tuple[Any, ...]) -> Ref:
+    """What stands for a cell's ref on the current mesh. It lasts, as cached traces may keep it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if (mesh, varying) not in cell._views:
+        spec = placement.without_axes(
+            cell._aval.sharding.spec,
+            set(cell._aval.sharding.mesh.axis_names) - set(mesh.explicit_axes),
+        )
+        aval = placement.varying_type(
+            cell._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying
+        )
+        ref = cell._views[mesh, varying] = private_jax.placeholder_ref(
+            jax.ref.AbstractRef(aval, kind=cell._kind)
+        )
+        owners[id(ref)] = cell
+    return cell._views[mesh, varying]
+
+
+def behind_view(ref: Ref) -> Ref:
+    cell = owner_of(ref)
+    return ref if cell is None else cell._live_ref()
