@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import assert_close, normal
+from support import Bag, assert_close, normal
 
 import cellax as cx
 from cellax.core import private_jax
@@ -46,9 +46,8 @@ def test_returning_a_cell_or_module_made_inside_raises():
 
 
 def test_returning_arrays_that_jax_cannot_see_raises():
-    norm = cx.nn.LayerNorm(2)
-    with pytest.raises(TypeError, match="LayerNorm with an array at 'weight'"):
-        cx.jit(lambda: cx.read(norm))()
+    with pytest.raises(TypeError, match="Bag with an array at 'x'"):
+        cx.jit(lambda x: Bag(x=x))(1.0)
 
 
 def test_a_cell_made_inside_may_pass_through_cached_helpers_and_cycles():

@@ -389,3 +389,9 @@ def test_an_error_in_lmap_names_the_element():
     for f in (np.zeros, lambda n: [1] * n, lambda n: 1 if n == 1 else 0.5, str):
         with pytest.raises(ValueError, match="element 1 of 2"):
             cx.lmap(f)(np.array([1, 2]))
+
+
+@all_maps
+def test_keys_go_in_and_out(mapper):
+    keys = jax.random.split(jax.random.key(0), 5)
+    assert_close(mapper(jax.random.split)(keys), jax.vmap(jax.random.split)(keys))

@@ -265,6 +265,13 @@ def test_a_snapshot_is_an_ordinary_pytree(sample):
     pair = jax.tree.map(lambda a, b: jnp.stack([a, 0 * b]), cx.read(m), cx.read(m))
     assert_close(jax.vmap(lambda s: s(X))(pair), jnp.stack([m(X), 0 * X]))
     assert_close(jax.device_get(cx.read(m))(X), m(X))
+    assert_close(cx.jit(cx.grad(lambda s: s(X).sum()))(cx.read(m)).encode, expected)
+    assert_close(
+        cx.scan(lambda s, _: (s, None), cx.jit(lambda: cx.read(m))(), length=2)[0](X), m(X)
+    )
+    assert_close(
+        cx.vmap(lambda k: jax.tree.map(lambda x: k * x, cx.read(m)))(jnp.array([1.0, 0.0])), pair
+    )
     again = cx.wrap(cx.read(m))
     assert list(cx.cells(again)) == ["encode"]
     assert_close(again(X), m(X))
@@ -288,3 +295,9 @@ def test_an_attribute_named_like_a_global_is_no_closure():
 def test_write_does_not_drop_a_value_for_a_plain_array():
     with pytest.raises(ValueError, match=r"no cell: \['table'\]"):
         cx.write(Bag(w=cx.Param(1.0), table=jnp.ones(2)), {"w": 2.0, "table": jnp.zeros(2)})
+
+
+def test_a_module_with_only_plain_arrays_is_still_closed_over():
+    m = Bag(table=jnp.arange(3))
+    for jit in (cx.jit, jax.jit):
+        assert jit(lambda m: jnp.zeros(np.asarray(m.table)[2]))(m).shape == (2,)

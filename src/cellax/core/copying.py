@@ -11,15 +11,17 @@ from cellax.core.frozen import DICTS, LISTS, FrozenDict
 from cellax.core.kinds import Narrowed
 from cellax.core.opaque import Composite
 
+IS_SNAPSHOT = "is snapshot"  # In the memo of each module that `read` made, and of its copies.
+
 
 def rebuild(tree: Any, new_leaf: Callable[[str, Any], Any]) -> Any:
     """A copy of `tree` with `new_leaf(path, leaf)` for each leaf."""
     return Copier(new_leaf).copy(tree, "")
 
 
-def substitute(tree: Any, replacements: Mapping[int, Any]) -> Any:
+def substitute(tree: Any, replacements: Mapping[int, Any], *, snapshot: bool = False) -> Any:
     """A copy of `tree` with `replacements[id(leaf)]` for each leaf that has one."""
-    twin = rebuild(tree, lambda _, leaf: replacements.get(id(leaf), leaf))
+    twin = Copier(lambda _, leaf: replacements.get(id(leaf), leaf), snapshot).copy(tree, "")
     refuse_originals(twin, replacements)
     return twin
 
@@ -36,8 +38,8 @@ def refuse_originals(twin: Any, replaced: Container[int]) -> None:
 
 
 class Copier:
-    def __init__(self, new_leaf: Callable[[str, Any], Any]) -> None:
-        self.new_leaf = new_leaf
+    def __init__(self, new_leaf: Callable[[str, Any], Any], snapshot: bool = False) -> None:
+        self.new_leaf, self.snapshot = new_leaf, snapshot
         self.twins: dict[int, Any] = {}
         self.depth = 0
 
@@ -75,6 +77,8 @@ class Copier:
         if id(node) not in self.twins:
             # Made before its attributes, for a bound method among them leads back here.
             twin = self.twins[id(node)] = Composite.__new__(type(node))
+            if self.snapshot or IS_SNAPSHOT in node._cx_memo:
+                twin._cx_memo[IS_SNAPSHOT] = True
             passed_through = node._cx_parts().get("")
             self.depth += 1
             state = {

@@ -9,8 +9,7 @@ import numpy as np
 from jax.interpreters.ad import zeros_like_aval
 
 from cellax.core import private_jax
-
-zeros_of = zeros_like_aval  # Keeps the sharding and the weak type.
+from cellax.core.placement import as_type
 
 
 def is_array(value: Any) -> bool:
@@ -40,6 +39,15 @@ def same_bits(a: Any, b: Any) -> bool:
         return a is b
     a, b = (np.asarray(private_jax.buffer_of(x)) for x in (a, b))
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
+
+
+def zeros_of(aval: Any) -> jax.Array:
+    """Zeros with the whole of this type, its sharding and weakness included."""
+    return (
+        as_type(jnp.zeros(aval.shape, aval.dtype), aval)
+        if is_key(aval.dtype)
+        else zeros_like_aval(aval)
+    )
 
 
 def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:

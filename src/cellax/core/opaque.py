@@ -105,6 +105,11 @@ class Composite(Opaque):
 is_opaque = Opaque.__instancecheck__  # A C function: `jit` runs it on every node of every call.
 
 
+def hides_arrays(node: Any) -> bool:
+    """Whether `node` is opaque to JAX, which a snapshot is not."""
+    return isinstance(node, Opaque) and node._cx_arrays() is None
+
+
 def view_of(tree: Any) -> Any:
     return tree._cx_view() if isinstance(tree, Composite) else tree
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from cellax.core import numerics
-from cellax.core.opaque import is_opaque
+from cellax.core.opaque import hides_arrays
 
 _HOLE = object()
 
@@ -26,7 +26,7 @@ class Skeleton(NamedTuple):
 
     def array_paths(self) -> list[str]:
         """Where each array goes, such as `[0]['x']`."""
-        pairs, _ = jax.tree.flatten_with_path(self.structure.unflatten(self.leaves), is_opaque)
+        pairs, _ = jax.tree.flatten_with_path(self.structure.unflatten(self.leaves), hides_arrays)
         return [jax.tree_util.keystr(keys) for keys, leaf in pairs if leaf is _HOLE]
 
 
@@ -34,14 +34,16 @@ def is_numeric(leaf: Any) -> bool:
     return numerics.is_array(leaf) or isinstance(leaf, bool | int | float | complex)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """As `jax.tree.flatten`, with cells and modules as leaves."""
-    return jax.tree.flatten(tree, is_opaque)
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] = hides_arrays) -> tuple[list[Any], Any]:
+    """As `jax.tree.flatten`, with cells and live modules as leaves."""
+    return jax.tree.flatten(tree, is_leaf)
 
 
 def split(
-    tree: Any, is_traced: Callable[[Any], bool] = numerics.is_array
+    tree: Any,
+    is_traced: Callable[[Any], bool] = numerics.is_array,
+    is_leaf: Callable[[Any], bool] = hides_arrays,
 ) -> tuple[list[Any], Skeleton]:
-    leaves, structure = flatten(tree)
+    leaves, structure = flatten(tree, is_leaf)
     arrays = [leaf for leaf in leaves if is_traced(leaf)]
     return arrays, Skeleton(structure, [_HOLE if is_traced(leaf) else leaf for leaf in leaves])

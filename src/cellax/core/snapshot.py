@@ -9,7 +9,7 @@ import numpy as np
 
 from cellax.core import paths
 from cellax.core.cell import Cell
-from cellax.core.copying import rebuild
+from cellax.core.copying import IS_SNAPSHOT, rebuild
 from cellax.core.frozen import freeze
 from cellax.core.matching import Match
 
@@ -46,7 +46,9 @@ class Template:
 
 
 def take_apart(module: Any) -> tuple[list[Any], Template] | None:
-    """The arrays and the template of a module that holds arrays and no cell, or else None."""
+    """The arrays and the template of a snapshot, or None for any other module."""
+    if IS_SNAPSHOT not in module._cx_memo:
+        return None
     if Template not in module._cx_memo:
         if any(isinstance(held, Cell) for _, held in paths.leaves(module)):
             module._cx_memo[Template] = None

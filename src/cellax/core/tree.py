@@ -58,7 +58,7 @@ def read(tree: Any) -> Any:
     found = cell_paths(tree)
     with refs.turn(cell._live_ref() for cell in found):
         values = {id(cell): cell.get() for cell in found}
-    return substitute(tree, values)
+    return substitute(tree, values, snapshot=True)
 
 
 def write(tree: Any, values: Any) -> None:

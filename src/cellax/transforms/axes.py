@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from cellax.core import numerics
-from cellax.core.opaque import Opaque
+from cellax.core.opaque import Opaque, hides_arrays, is_opaque
 from cellax.core.skeleton import flatten
 from cellax.transforms.members import Members
 
@@ -19,7 +19,7 @@ def check_axes(axes: Any, name: str) -> None:
             )
 
 
-def leaf_axes(prefix: Any, tree: Any, name: str) -> list[int | None]:
+def leaf_axes(prefix: Any, tree: Any, name: str, is_leaf: Any = hides_arrays) -> list[int | None]:
     structure: Any
     axes, structure = jax.tree.flatten(prefix, is_leaf=lambda axis: axis is None)
     try:
@@ -28,7 +28,7 @@ def leaf_axes(prefix: Any, tree: Any, name: str) -> list[int | None]:
         raise ValueError(
             f"{name}={prefix!r} must be a prefix of the tree {flatten(tree)[1]}."
         ) from error
-    return [axis for axis, part in zip(axes, parts, strict=True) for _ in flatten(part)[0]]
+    return [axis for axis, part in zip(axes, parts, strict=True) for _ in flatten(part, is_leaf)[0]]
 
 
 def members_of_call(
@@ -41,8 +41,11 @@ def members_of_call(
             f"in_axes={in_axes!r} has {len(prefix)} entries, but the call has {len(args)} "
             "positional arguments."
         )
-    axes = [*leaf_axes(prefix, args, "in_axes"), *leaf_axes(0, kwargs, "keywords")]
-    leaves = flatten((args, kwargs))[0]
+    axes = [
+        *leaf_axes(prefix, args, "in_axes", is_opaque),
+        *leaf_axes(0, kwargs, "keywords", is_opaque),
+    ]
+    leaves = flatten((args, kwargs), is_opaque)[0]
     axes = [
         a if numerics.is_array(x) or isinstance(x, Opaque) else None
         for a, x in zip(axes, leaves, strict=True)

@@ -206,7 +206,7 @@ class _Jit(Transformed):
                 f"{differences(self._last_summary, summary)}. Keep that the same, or raise the "
                 "limit."
             )
-        arrays, skeleton = split((args, kwargs), is_numeric)
+        arrays, skeleton = split((args, kwargs), is_numeric, is_opaque)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
 
         def call(traced: list[Any], _: Any) -> Any:

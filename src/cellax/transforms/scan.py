@@ -15,7 +15,7 @@ from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.frozen import thaw
 from cellax.core.numerics import type_text
-from cellax.core.opaque import Opaque, view_of
+from cellax.core.opaque import Opaque, is_opaque, view_of
 from cellax.core.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.core.stack import Stack
 from cellax.transforms.blocks import Rows, run_in_blocks
@@ -55,7 +55,7 @@ def scan(
     6.0 [1. 2.]
     """
     budget = check_remat(remat, policy, memory)
-    members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs)[0]], "xs", length)
+    members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs, is_opaque)[0]], "xs", length)
     carry, carry_skeleton = split(thaw(init), is_numeric)
     program, carry = _trace_step(f, carry, carry_skeleton, members)
     state, arrays = members.state(program), [*carry, *members.arrays]
