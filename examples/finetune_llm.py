@@ -71,7 +71,7 @@ class Trainer(cx.Module):
 def read_text(path: Path) -> str:
     raw = path.read_bytes()
     encoding = next((name for mark, name in MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw:  # UTF-16 with no mark: see where its zeros are.
+    if encoding == "utf-8-sig" and raw.count(0) > len(raw) / 8:  # UTF-16, with no mark.
         encoding = "utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"
     try:
         text = raw.decode(encoding)
@@ -79,7 +79,7 @@ def read_text(path: Path) -> str:
         text = raw.decode("cp1252", errors="replace")
         print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file. Save it as plain text, in UTF-8.")
+        raise ValueError(f"{path} has NUL bytes, so it is not a text file. Save it as UTF-8 text.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Give a file with some text to learn from.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -154,4 +154,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # The sample may hold any character.
     main()

@@ -135,6 +135,7 @@ def test_text_loads_as_people_save_it(tmp_path, encoding, newline):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"a b c", "has 3 tokens"),
         (b"PK\0\0\0\0", "not a text file"),
+        (b"one stray \0 in a longer text!", "NUL"),
         (None, "No such file"),
     ],
 )

@@ -313,3 +313,12 @@ def test_shard_map_on_plain_arrays_with_a_given_mesh():
         cx.shard_map(lambda x, n: lax.psum(x**n, "data"), **options)(X, 2),
         (X**2).reshape(4, 8, 16).sum(0),
     )
+
+
+def test_a_helper_first_traced_in_create_sharded_still_works(mesh):
+    with jax.set_mesh(mesh):
+        calls = cx.State(0)
+        count = cx.jit(lambda: calls.addupdate(1))
+        cx.create_sharded(lambda: (count(), cx.Param(jnp.ones(8)))[1], lambda *_: P("data"))
+        count()
+    assert calls[...] == 2

@@ -43,7 +43,9 @@ def branches(node: Any) -> Branches | None:
 
 
 def _unwrapped(node: Any) -> Any:
-    while not isinstance(node, Composite | types.MethodType) and hasattr(node, "__wrapped__"):
+    while not isinstance(node, Composite | types.MethodType):
+        if "__wrapped__" not in getattr(node, "__dict__", ()):
+            break
         node = node.__wrapped__
     return node
 

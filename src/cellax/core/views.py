@@ -11,6 +11,8 @@ from cellax.core.refs import Ref, owner_of, owners
 def view(cell: Any, varying: tuple[Any, ...]) -> Ref:
     """What stands for a cell's ref on the current mesh. It lasts, as cached traces may keep it."""
     mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes and (mesh.empty or not cell._aval.sharding.mesh.explicit_axes):
+        return cell._ref  # It fits, and a trace that keeps it may later run for real.
     if (mesh, varying) not in cell._views:
         spec = placement.without_axes(
             cell._aval.sharding.spec,
