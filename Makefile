@@ -9,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
 	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto tests/test_oracle.py -k test_random_programs

@@ -1,4 +1,3 @@
-import os
 import re
 import signal
 import subprocess
@@ -13,9 +12,8 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def run(script, folder, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     command = [sys.executable, EXAMPLES / script, *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
 
 
 def test_the_agent_solves_cartpole(tmp_path):

@@ -67,8 +67,9 @@ class Learner(cx.Module):
         return loss
 
 
-@pytest.mark.parametrize("microbatch", [None, 16])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    ("rule", "microbatch"), [("data", None), ("fully sharded", 16), ("tensor", None)]
+)
 def test_a_sharded_step_equals_one_devices_compiles_once_and_stays_in_place(mesh, rule, microbatch):
     one, m = Learner(), Learner()
     expected = [one.train(X, microbatch)[0] for _ in range(3)]

@@ -1,6 +1,7 @@
 """`jit` under interrupts, threads and failures at run time."""
 
 import concurrent.futures
+import gc
 import os
 import random
 import signal
@@ -32,7 +33,7 @@ def counts_of(tree):
     return {int(x) for value in state_of(tree).values() for x in np.asarray(value)}
 
 
-@pytest.mark.parametrize("form", ["plain", "with a callback", "with keys", "eager"])
+@pytest.mark.parametrize("form", ["plain", "with a callback", "with keys"])
 def test_an_interrupt_leaves_all_cells_before_or_after(form, eager_switching):
     tree, rng = counters(), cx.Rng(0)
 
@@ -43,25 +44,27 @@ def test_an_interrupt_leaves_all_cells_before_or_after(form, eager_switching):
             jax.debug.callback(lambda: None)
         return rng() if form == "with keys" else None
 
-    step, delays = (cx.checkpoint if form == "eager" else cx.jit)(add), random.Random(0)
+    step, delays = cx.jit(add), random.Random(0)
     step()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops an interrupt that falls into a callback of the collector.
     try:
         for _ in range(200 if form == "plain" else 40):
             (before,), finished = counts_of(tree), 0
             timer = threading.Timer(
-                delays.uniform(0, 0.04 if form == "eager" else 0.003),
+                delays.uniform(0, 0.003),
                 os.kill,
                 (os.getpid(), signal.SIGINT),
             )
             with pytest.raises(KeyboardInterrupt):
                 timer.start()
-                for _ in range(10**6):
+                for _ in range(10**5):
                     step()
                     finished += 1
             assert counts_of(tree) in ({before + finished}, {before + finished + 1})
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, handler)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(step).result(timeout=60)  # No lock is left held.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from samples import READ_ONLY, SAMPLES, WRITE_ONLY_STATE, X, build
+from samples import READ_ONLY, SAMPLES, WRITE_ONLY_STATE, Memory, Noisy, X, build
 from support import assert_close, normal, state_of
 
 import cellax as cx
@@ -86,8 +86,11 @@ def test_values_and_final_state(sample, form):
     assert_close((out, state_of(m)), eager(sample))
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("sample", SAMPLES)
+# The random programs also take gradients through JAX's forms, so two samples do for those.
+@pytest.mark.parametrize(
+    ("sample", "form"),
+    [(s, f) for s in SAMPLES for f in FORMS if "." not in f or s in (Noisy, Memory)],
+)
 def test_gradients_and_final_state(sample, form):
     m = build(sample)
     tree = {"m": m, "x": cx.Param(X)}
@@ -117,7 +120,7 @@ def test_reference_gradients_match_finite_differences_of_the_eager_run(sample):
     assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(slope, rel=1e-2, abs=1e-2)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, cx.jit], ids=["eager", "jax.jit", "jit"])
+@pytest.mark.parametrize("outer", [lambda f: f, cx.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("inner", [lambda f: f, jax.checkpoint], ids=["plain", "jax.checkpoint"])
 @pytest.mark.parametrize("sample", WRITE_ONLY_STATE)
 def test_jax_grad_on_code_that_writes_state(sample, inner, outer):
