@@ -22,7 +22,7 @@ from statsmodels.datasets import co2
 
 import cellax as cx
 
-WAVES, HARMONICS, HELD_OUT_FROM = 24, 3, 1997
+WAVES, HARMONICS, HELD_OUT_FROM = 48, 3, 1997
 
 
 def features(years: jax.Array, log_length: jax.Array) -> jax.Array:

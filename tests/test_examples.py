@@ -44,9 +44,9 @@ def test_an_ensemble_trains_its_seeds_apart(tmp_path):
 
 
 def test_the_posterior_fits_its_budget_and_the_held_out_years(tmp_path):
-    result = run("posterior.py", tmp_path, "--samples", "400")
+    result = run("posterior.py", tmp_path, "--samples", "200", "--memory", "16MiB")
     used, needed, error = map(float, re.findall(r"([\d.]+) (?:MiB|ppm)", result.stdout))
-    assert used <= 64 < needed / 10 and error < 2, result.stderr
+    assert used <= 16 < needed / 10 and error < 2, result.stderr
     assert (tmp_path / "posterior.png").exists()
 
 
