@@ -1,5 +1,6 @@
 """Settings for all tests, the examples in docstrings included."""
 
+import gc
 import os
 
 import jax
@@ -12,6 +13,8 @@ import cellax as cx
 
 # Tests compile much and run little. This leaves XLA's own passes and memory figures as they are.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # The older code generator is quicker; later ones lack it.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -21,3 +24,10 @@ def _names_for_docstrings(doctest_namespace, request, monkeypatch):
     if isinstance(request.node, pytest.DoctestItem):
         monkeypatch.chdir(request.getfixturevalue("tmp_path"))
     doctest_namespace.update(cx=cx, jax=jax, jnp=jnp, np=np, optax=optax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """JAX's caches grow large, and the collector need not walk them again and again."""
+    gc.collect()
+    gc.freeze()

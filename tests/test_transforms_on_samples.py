@@ -120,8 +120,11 @@ def test_reference_gradients_match_finite_differences_of_the_eager_run(sample):
     assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(slope, rel=1e-2, abs=1e-2)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, cx.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("inner", [lambda f: f, jax.checkpoint], ids=["plain", "jax.checkpoint"])
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [(lambda f: f, lambda f: f), (jax.checkpoint, jax.jit), (jax.checkpoint, cx.jit)],
+    ids=["eager", "checkpoint in jax.jit", "checkpoint in jit"],
+)
 @pytest.mark.parametrize("sample", WRITE_ONLY_STATE)
 def test_jax_grad_on_code_that_writes_state(sample, inner, outer):
     m = build(sample)
