@@ -139,8 +139,8 @@ class Llama(cx.Module):
 class Decoder(cx.Module):
     """Greedy generation, from the layers' weights as they are now.
 
-    It holds the layers apart. On CPU, a scan copies each layer's weights and cache out of the stack
-    for every token, even when it is unrolled.
+    It holds the layers apart, because a scan would copy each layer's weights and cache out of the
+    stack for every token.
     """
 
     def __init__(self, model: Llama, length: int) -> None:
