@@ -24,7 +24,7 @@ class Executable:
     """A program bound to its refs' buffers. A call returns the output arrays."""
 
     def __init__(self, program: Program, arrays: Arrays, *, donate: bool) -> None:
-        self._refs, self._ids = program.refs, frozenset(map(id, program.refs))
+        self._held, self._ids = program.refs, frozenset(map(id, program.refs))
         self._consts = [c if isinstance(c, jax.Array) else _on_device(c) for c in program.consts]
         self._sources = refs.slots_of(program.refs)
         self._targets = refs.slots_of(program.refs[i] for i in _output_order(program))
@@ -49,11 +49,11 @@ class Executable:
                 raise
 
     def _explain(self, error: Exception) -> None:
-        gone = [describe(ref) for ref in self._refs if private_jax.held_array(ref).is_deleted()]
+        gone = [describe(ref) for ref in self._held if private_jax.held_array(ref).is_deleted()]
         if gone:
             error.add_note(f"These cells have no value: {', '.join(gone)}. {refs.LOST_REMEDY}")
-        elif self._refs and isinstance(error, ValueError) and "device" in str(error):
-            places = {frozenset(ref.sharding.device_set): ref for ref in reversed(self._refs)}
+        elif self._held and isinstance(error, ValueError) and "device" in str(error):
+            places = {frozenset(ref.sharding.device_set): ref for ref in reversed(self._held)}
             where = ", and ".join(
                 f"{describe(ref)} is on {ref.sharding}" for ref in places.values()
             )

@@ -44,7 +44,7 @@ class Objective:
         point_count: int = 0,
     ) -> None:
         self._arrays, self._stages = arrays, []
-        self._refs: list[Ref] = []
+        self._held: list[Ref] = []
         self._uses: list[Use] = []
         self._places: dict[int, int] = {}
         for pieces in split_rows(arrays, point_count, microbatch):
@@ -65,12 +65,12 @@ class Objective:
         self._chosen = [
             self._places[id(ref)] for ref in self._param_refs if id(ref) in self._places
         ]
-        self._chosen += range(len(self._refs), len(self._refs) + point_count)
+        self._chosen += range(len(self._held), len(self._held) + point_count)
 
     def _place(self, ref: Ref, use: Use) -> int:
-        place = self._places.setdefault(id(ref), len(self._refs))
-        if place == len(self._refs):
-            self._refs.append(ref)
+        place = self._places.setdefault(id(ref), len(self._held))
+        if place == len(self._held):
+            self._held.append(ref)
             self._uses.append(Use.NONE)
         self._uses[place] |= use
         return place
@@ -87,7 +87,7 @@ class Objective:
 
         program = self._stages[0].program
         compiled = self._is_split or jaxprs.has_control_flow(program.jaxpr)
-        outputs, grads = cross(self._refs, self._uses, pure, self._arrays, compiled=compiled)
+        outputs, grads = cross(self._held, self._uses, pure, self._arrays, compiled=compiled)
         found = iter(grads)
         of_params = [
             next(found) if id(ref) in self._places else refs.zeros_like(ref)
@@ -98,11 +98,11 @@ class Objective:
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
         """The loss at other values of the params, from the other cells as they are now."""
         with refs.marked(Use.NONE):  # It reads no more than the loss itself does.
-            state = [refs.load(ref) for ref in self._refs]
+            state = [refs.load(ref) for ref in self._held]
 
         def value(params: Sequence[jax.Array]) -> jax.Array:
             given = {id(ref): x for ref, x in zip(self._param_refs, params, strict=True)}
-            moved = [given.get(id(ref), old) for ref, old in zip(self._refs, state, strict=True)]
+            moved = [given.get(id(ref), old) for ref, old in zip(self._held, state, strict=True)]
             return self._run(moved, self._arrays, None)[0][0]
 
         return value
