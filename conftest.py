@@ -1,5 +1,6 @@
 """Settings for all tests, the examples in docstrings included."""
 
+import collections
 import gc
 import os
 
@@ -31,3 +32,12 @@ def _quick_collections():
     """JAX's caches grow large, and the collector need not walk them again and again."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up the outcomes of the random programs, over all workers."""
+    outcomes = collections.Counter()
+    for report in terminalreporter.getreports("passed"):
+        outcomes.update(dict(report.user_properties).get("programs", {}))
+    if outcomes:
+        terminalreporter.write_line(f"Random programs on JAX {jax.__version__}: {dict(outcomes)}")
