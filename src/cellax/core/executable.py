@@ -1,10 +1,10 @@
-"""Runs a program on the cells' own buffers, in place, through JAX's C++ dispatch."""
+"""Runs a program on the cells' own buffers, in place."""
 
 import collections
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,9 @@ import numpy as np
 
 from cellax.core import discharge, numerics, private_jax, refs
 from cellax.core.boundary import Arrays, Program
+from cellax.core.private_jax import DirectCall
 from cellax.core.refs import describe
-from cellax.core.turns import Turn, exhaust
+from cellax.core.turns import exhaust, in_turn, unbroken_turn
 
 _SHARED_PROGRAMS = 256
 _LONGEST_SHARED_TEXT = 2**24  # Longer means large constants, which sharing would keep alive.
@@ -31,22 +32,36 @@ class Executable:
         donate = donate and not private_jax.checks_values()
         try:
             inputs = (*_buffer_types(program), *self._consts, *arrays)
-            self._run = _compiled(_jit(program, donate), inputs, len(program.refs))
+            self._jitted, self._direct = _compiled(_jit(program, donate), inputs, len(self._held))
+        except Exception as error:
+            self._explain(error)
+            raise
+        if self._direct and not self._direct.fits(self._consts, len(self._held)):
+            self._direct = None
+        self._first_array = len(self._held) + len(self._consts)
+
+    def __call__(self, arrays: Arrays) -> list[Any]:
+        try:
+            if self._direct and self._direct.fits(arrays, self._first_array):
+                return in_turn(self._ids, self._run_directly, arrays)
+            with unbroken_turn(self._ids):
+                return self._commit(itertools.starmap(self._jitted, [self._inputs(arrays)]))
         except Exception as error:
             self._explain(error)
             raise
 
-    def __call__(self, arrays: Arrays) -> list[Any]:
-        with Turn(self._ids):
-            inputs = (*map(getattr, *self._sources), *self._consts, *arrays)
-            # Lazy, so that the call and the commit are one C function, which no signal can split.
-            results = itertools.chain.from_iterable(itertools.starmap(self._run, (inputs,)))
-            try:
-                exhaust(map(setattr, *self._targets, results))
-                return list(results)
-            except Exception as error:
-                self._explain(error)
-                raise
+    def _run_directly(self, arrays: Arrays) -> list[Any]:
+        direct: Any = self._direct
+        return self._commit(map(direct.finish, map(direct.start, [self._inputs(arrays)])))
+
+    def _inputs(self, arrays: Arrays) -> list[Any]:
+        return [*map(getattr, *self._sources), *self._consts, *arrays]
+
+    def _commit(self, call: Iterator[list[Any]]) -> list[Any]:
+        """The call is lazy, so it and the commit are one C function, which no signal splits."""
+        results = itertools.chain.from_iterable(call)
+        exhaust(map(setattr, *self._targets, results))
+        return list(results)
 
     def _explain(self, error: Exception) -> None:
         gone = [describe(ref) for ref in self._held if private_jax.held_array(ref).is_deleted()]
@@ -93,7 +108,7 @@ def _jit(program: Program, donate: bool) -> Any:
     options: dict[str, Any] = {
         "out_shardings": [shardings[i] for i in written] + [None] * len(program.output_types)
     }
-    if len(set(shardings)) == 1 and shardings[0].num_devices == 1:
+    if _on_one_device(shardings):
         # Else a result that is fed back in, now committed to the device, would compile again.
         options = {"in_shardings": shardings[0], "out_shardings": shardings[0]}
     # An input that is only overwritten must stay, to lend its buffer and its devices.
@@ -113,27 +128,33 @@ def _run_on_buffers(jaxpr: Any, state_count: int, written: list[int], *inputs: A
     return [*(jax.random.key_data(x) if numerics.is_key(x.dtype) else x for x in new), *outputs]
 
 
-def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> Callable[..., list[Any]]:
-    """An earlier jitted function with the same lowered program if there is one, else this."""
+def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> tuple[Any, DirectCall | None]:
+    """Two ways to call the function, or an earlier one that has the same lowered program."""
     traced = jitted.trace(*inputs)
-    lowered, key = traced.lower(), None
-    if (
-        private_jax.text_tells_all(lowered)
-        and len(text := lowered.as_text()) < _LONGEST_SHARED_TEXT
-    ):
-        key = (
-            hashlib.sha256(text.encode()).digest(),
-            # The text has neither devices, nor weak types, nor what tells keys from their bits.
-            tuple(buffer.sharding for buffer in inputs[:state_count]),
-            tuple(traced.jaxpr.in_avals),
-            tuple(traced.jaxpr.out_avals),
-            private_jax.trace_settings(),
-        )
-    earlier = _shared.pop(key, None)
-    if earlier is None:
+    lowered, shardings = traced.lower(), tuple(buffer.sharding for buffer in inputs[:state_count])
+    if not private_jax.text_tells_all(lowered):
         lowered.compile()  # Now, while no thread waits for us and Ctrl-C is not put off.
-    if key is not None:
-        _shared[key] = earlier or jitted
+        return jitted, None
+    text = lowered.as_text()
+    key = (
+        hashlib.sha256(text.encode()).digest(),
+        # The text has neither devices, nor weak types, nor what tells keys from their bits.
+        shardings,
+        tuple(traced.jaxpr.in_avals),
+        tuple(traced.jaxpr.out_avals),
+        private_jax.trace_settings(),
+        private_jax.checks_values(),
+    )
+    ways = _shared.pop(key, None)
+    if ways is None:
+        compiled = lowered.compile()
+        ways = jitted, DirectCall.of(traced, compiled) if _on_one_device(shardings) else None
+    if len(text) < _LONGEST_SHARED_TEXT:
+        _shared[key] = ways
         if len(_shared) > _SHARED_PROGRAMS:
             _shared.popitem(last=False)
-    return earlier or jitted
+    return ways
+
+
+def _on_one_device(shardings: Sequence[jax.sharding.Sharding]) -> bool:
+    return len(set(shardings)) == 1 and shardings[0].num_devices == 1

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from cellax.core import placement, private_jax, scope
 from cellax.core.numerics import is_inexact, is_traced
-from cellax.core.turns import Turn, exhaust
+from cellax.core.turns import exhaust, in_turn, unbroken_turn
 
 Ref = Any  # A `jax.Ref`, or a tracer of one.
 
@@ -106,7 +106,7 @@ def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
     """Sole use of the refs' buffers. Under a trace there is nothing to guard."""
     if not private_jax.is_eager():
         return contextlib.nullcontext()
-    return Turn(frozenset(map(id, targets)))
+    return unbroken_turn(frozenset(map(id, targets)))
 
 
 def held(ref: Ref) -> jax.Array:
@@ -122,8 +122,12 @@ def load(ref: Ref) -> jax.Array:
         if scope.current.scope is not None:
             scope.current.scope.by_mesh.setdefault(jax.typeof(ref).sharding.mesh, ref)
         return ref[...]
-    with turn([ref]), _off_mesh():
-        value = held(ref)
+    return in_turn(frozenset([id(ref)]), _copy_out, ref)
+
+
+def _copy_out(ref: Ref) -> jax.Array:
+    value = held(ref)
+    with _off_mesh():
         return _copier(value.sharding)(value)
 
 

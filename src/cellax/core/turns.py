@@ -1,62 +1,64 @@
-"""Exclusive use of some refs: other threads wait their turn, and Ctrl-C waits for the end."""
+"""Exclusive use of some refs: a turn waits for each older one that shares a ref with it."""
 
 import collections
+import contextlib
 import threading
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]  # No slow enums.
+from collections.abc import Callable, Iterator
 from typing import Any
 
 exhaust = collections.deque[Any](maxlen=0).extend
 
-# The turns that run or wait, oldest first. One queue costs far less than a lock for each cell.
-_queue: dict["Turn", None] = {}
+# The turns that run or wait, oldest first: a lock that each holds until it ends, its refs' ids
+# and its thread. One queue costs far less than a lock for each cell.
+_queue: dict[Any, tuple[frozenset[int], int]] = {}
 
 
-class Turn:
-    """Waits for each older turn that shares a ref, and puts off SIGINT until it has ended."""
-
-    __slots__ = ("_handler", "_ids", "_interrupt", "_thread", "_unfinished")
-
-    def __init__(self, ids: frozenset[int]) -> None:
-        self._ids, self._thread, self._unfinished = ids, threading.get_ident(), threading.Lock()
-        self._interrupt: tuple[Any, ...] = ()
-
-    def __enter__(self) -> None:
-        self._handler = getsignal(SIGINT)
-        if callable(self._handler):
-            try:
-                signal(SIGINT, self._note)
-            except ValueError:  # Not the main thread, and only that one is interrupted.
-                self._handler = None
-        self._unfinished.acquire()
+def in_turn(ids: frozenset[int], action: Callable[[Any], Any], argument: Any) -> Any:
+    """`action(argument)`, for an action that Ctrl-C cannot leave half done."""
+    # With no Python `__exit__` for an interrupt to fall into, the turn ends for sure.
+    with (unfinished := threading.Lock()):
         try:
-            _queue[self] = None
+            _queue[unfinished] = ids, threading.get_ident()
             if len(_queue) > 1:
-                self._wait()
-        except BaseException:  # The handler of another signal has raised.
-            self.__exit__()
-            raise
-
-    def _wait(self) -> None:
-        held: set[int] = set()
-        for older in list(_queue):
-            if older is self:
-                return
-            if older._thread == self._thread:
-                held |= older._ids
-            # One that is itself waiting for an enclosing turn of ours cannot be running.
-            elif held.isdisjoint(older._ids) and not self._ids.isdisjoint(older._ids):
-                with older._unfinished:
-                    pass
-
-    def __exit__(self, *_: Any) -> None:
-        try:
-            _queue.pop(self, None)
+                _wait(unfinished)
+            return action(argument)
         finally:
-            self._unfinished.release()
-            if callable(self._handler):
-                signal(SIGINT, self._handler)
-        if self._interrupt:
-            self._handler(*self._interrupt)
+            _queue.pop(unfinished, None)
 
-    def _note(self, *signal_and_frame: Any) -> None:
-        self._interrupt = signal_and_frame
+
+@contextlib.contextmanager
+def unbroken_turn(ids: frozenset[int]) -> Iterator[None]:
+    """A turn for a block of any code. Ctrl-C is put off until it has ended."""
+    handler, interrupts = getsignal(SIGINT), []
+    try:
+        if callable(handler):
+            signal(SIGINT, lambda *signal_and_frame: interrupts.append(signal_and_frame))
+    except ValueError:  # Not the main thread, and only that one is interrupted.
+        handler = None
+    unfinished = threading.Lock()
+    try:
+        with unfinished:
+            _queue[unfinished] = ids, threading.get_ident()
+            if len(_queue) > 1:
+                _wait(unfinished)
+            yield
+    finally:
+        _queue.pop(unfinished, None)
+        if callable(handler):
+            signal(SIGINT, handler)
+        if interrupts:
+            handler(*interrupts[0])
+
+
+def _wait(own: Any) -> None:
+    (ids, thread), held = _queue[own], set[int]()
+    for older, (its_ids, its_thread) in _queue.copy().items():
+        if older is own:
+            return
+        if its_thread == thread:
+            held |= its_ids
+        # One that is itself waiting for an enclosing turn of ours cannot be running.
+        elif held.isdisjoint(its_ids) and not ids.isdisjoint(its_ids):
+            with older:
+                pass

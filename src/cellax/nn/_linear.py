@@ -1,5 +1,6 @@
 """Layers that are one matrix."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,8 +46,14 @@ class Linear(Module):
         self.bias = Param((bias_init or uniform)(rng(), (out_features,), dtype)) if bias else None
 
     def __call__(self, x: Any) -> jax.Array:
-        y = jnp.inner(with_features(self, x, self.weight.shape[-1]), self.weight[...])
-        return y if self.bias is None else y + along_features(self.bias[...], y)
+        x = with_features(self, x, self.weight.shape[-1])
+        return _affine(x, self.weight[...], None if self.bias is None else self.bias[...])
+
+
+@functools.partial(jax.jit, inline=True)  # Outside `jit`, one dispatch in place of several.
+def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+    y = jnp.inner(x, weight)
+    return y if bias is None else y + along_features(bias, y)
 
 
 class Embed(Module):

@@ -1,6 +1,7 @@
 """`jit`: compile a function, and update the cells that it writes in place."""
 
 import functools
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,21 +16,15 @@ from cellax.core.crossing import cross
 from cellax.core.executable import Executable
 from cellax.core.keys import typed_key
 from cellax.core.opaque import Composite, Opaque, is_opaque
-from cellax.core.private_jax import (
-    ConcreteArray,
-    checks_values,
-    is_eager,
-    jit_is_disabled,
-    trace_settings,
-)
-from cellax.core.refs import generation
+from cellax.core.private_jax import ConcreteArray, is_eager, jit_is_disabled
 from cellax.core.skeleton import is_numeric, split
-from cellax.transforms.signature import Parameters, Static, differences, numpy_type
+from cellax.transforms.signature import Parameters, Static, circumstances, differences, numpy_type
 from cellax.transforms.transformed import Transformed, check_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_flatten = jax.tree_util.tree_flatten
+_flatten = jax.tree_util.default_registry.flatten
+_always_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
 
 
 @overload
@@ -140,9 +135,10 @@ class _Jit(Transformed):
             return self._fn(*args, **kwargs)
         if self._has_static:
             args, kwargs = self._parameters.mark_static(args, kwargs)
-        leaves, structure = _flatten((args, kwargs), is_opaque)
-        settings = trace_settings()
-        signature = [id(self), structure, settings, checks_values(), generation[0]]
+        is_flat = not kwargs and all(map(isinstance, args, _always_leaf_types))
+        leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_opaque)
+        settings = circumstances()
+        signature = [id(self), structure, settings]
         arrays = []
         by_identity: list[Any] = [self]
         owner: Composite = self

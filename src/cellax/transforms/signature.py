@@ -10,6 +10,8 @@ import numpy as np
 
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
+from cellax.core.private_jax import checks_values, trace_settings
+from cellax.core.refs import generation
 from cellax.core.skeleton import is_numeric
 
 
@@ -20,6 +22,19 @@ class Static:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+_token_for = functools.lru_cache(maxsize=256)(lambda _: object())
+_latest: tuple[Any, object] = (None, None)
+
+
+def circumstances() -> object:
+    """A token for all but the arguments that a trace depends on. Those are slow to hash."""
+    global _latest
+    now, latest = (trace_settings(), checks_values(), generation[0]), _latest
+    if now != latest[0]:
+        latest = _latest = now, _token_for(now)
+    return latest[1]
 
 
 @functools.lru_cache(maxsize=1024)
