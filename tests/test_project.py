@@ -12,7 +12,7 @@ import cellax as cx
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "src/cellax").glob("*/*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LEVELS = {"core": 0, "util": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
+LEVELS = {"core": 0, "trees": 1, "util": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
 
 
 def test_imports_run_downwards():

@@ -3,10 +3,6 @@
 from cellax import nn, util
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
-from cellax.core.module import Module
-from cellax.core.replace import replace
-from cellax.core.stack import Stack
-from cellax.core.tree import cells, read, wrap, write
 from cellax.io.load import load
 from cellax.io.save import save
 from cellax.train.guards import apply_if_finite, conditionally_mask, conditionally_transform
@@ -26,6 +22,10 @@ from cellax.transforms.shard import create_sharded, shard
 from cellax.transforms.shard_map import shard_map
 from cellax.transforms.smap import smap
 from cellax.transforms.vmap import vmap
+from cellax.trees.module import Module
+from cellax.trees.replace import replace
+from cellax.trees.stack import Stack
+from cellax.trees.tree import cells, read, wrap, write
 
 __all__ = [
     "Cell",

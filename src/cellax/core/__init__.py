@@ -1,1 +1,1 @@
-"""Cells, trees of cells, and the boundary that turns code over cells into pure programs."""
+"""Cells, and the boundary that turns code over cells into pure programs."""

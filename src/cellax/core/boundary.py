@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 
-from cellax.core import discharge, jaxprs, paths, private_jax, scope
+from cellax.core import discharge, jaxprs, private_jax, scope
 from cellax.core.cell import Cell
 from cellax.core.numerics import is_traced
+from cellax.core.reach import reachable
 from cellax.core.refs import Ref, Use, describe
 from cellax.core.skeleton import Skeleton, is_numeric, split
 
@@ -92,12 +93,8 @@ def trace_call(
 ) -> tuple[Program, list[Any]]:
     """Traces `fn(*args, **kwargs)` over the arrays among the arguments, which it also returns."""
     arrays, skeleton = split((args, kwargs))
-
-    def call(traced: list[Any], _: list[Cell]) -> Any:
-        traced_args, traced_kwargs = skeleton.fill(traced)
-        return fn(*traced_args, **traced_kwargs)
-
-    return trace(call, types_of(arrays), name=name_of(fn)), arrays
+    program = trace(lambda traced, _: skeleton.call(fn, traced), types_of(arrays), name=name_of(fn))
+    return program, arrays
 
 
 def types_of(arrays: Arrays) -> list[Any]:
@@ -110,7 +107,7 @@ def name_of(fn: Any) -> str:
 
 def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
     for leaf in outputs.statics():
-        for path, held in paths.reachable(leaf):
+        for path, held in reachable(leaf):
             if is_traced(held) and private_jax.is_from_current_trace(held):
                 raise TypeError(
                     f"{name} returns a {type(leaf).__name__} with an array at '{path}', where JAX "
@@ -120,9 +117,9 @@ def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
 
 def _refuse_kept_cells(traced: scope.Scope, outputs: Skeleton, name: str) -> None:
     def holds_born_cell(tree: Any) -> bool:
-        return any(isinstance(x, Cell) and x in traced.born for _, x in paths.reachable(tree))
+        return any(isinstance(x, Cell) and x in traced.born for _, x in reachable(tree))
 
-    returned = [held for _, held in paths.reachable(outputs.statics()) if isinstance(held, Cell)]
+    returned = [held for _, held in reachable(outputs.statics()) if isinstance(held, Cell)]
     for cell in filter(set(traced.stand_ins).__contains__, returned):
         raise TypeError(f"{name} returns {cell._describe()} of one member. Return cell[...].")
     for cell in traced.kept_cells(holds_born_cell):

@@ -67,9 +67,8 @@ class Cell(Opaque):
     @property
     def sharding(self) -> jax.sharding.Sharding:
         ref = self._live_ref()
-        return (
-            jax.typeof(ref).sharding if numerics.is_traced(ref) or current.varying else ref.sharding
-        )
+        has_only_a_type = numerics.is_traced(ref) or current.varying
+        return jax.typeof(ref).sharding if has_only_a_type else ref.sharding
 
     def get(self, idx: Any = ...) -> jax.Array:
         """The value at `idx`. Later writes do not change it."""
@@ -284,41 +283,14 @@ def _refusal(how: str, *fix: str) -> Any:
     return lambda self, *_: self._refuse(how, *fix)
 
 
-for _op in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]:
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHERS = "neg pos abs invert lt le gt ge bool int float complex iter jax_array"
+for _op in _BINARY.split():
     setattr(Cell, f"__{_op}__", _refusal("in arithmetic"))
     setattr(Cell, f"__r{_op}__", _refusal("in arithmetic"))
     _fix = "Write cell.addupdate(x), or cell[...] += x with the operator that you want."
     setattr(Cell, f"__i{_op}__", _refusal("in an augmented assignment", _fix))
-for _op in [
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "bool",
-    "int",
-    "float",
-    "complex",
-    "iter",
-    "jax_array",
-]:
+for _op in _OTHERS.split():
     setattr(Cell, f"__{_op}__", _refusal("as an array"))
 
 

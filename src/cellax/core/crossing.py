@@ -24,7 +24,6 @@ def cross(
         return run_compiled(
             lambda *traced: cross(state, uses, pure, traced), *map(_as_array, arrays)
         )
-
     with refs.turn(state):
         return _read_run_write(state, uses, pure, arrays)
 

@@ -43,11 +43,9 @@ def same_bits(a: Any, b: Any) -> bool:
 
 def zeros_of(aval: Any) -> jax.Array:
     """Zeros with the whole of this type, its sharding and weakness included."""
-    return (
-        as_type(jnp.zeros(aval.shape, aval.dtype), aval)
-        if is_key(aval.dtype)
-        else zeros_like_aval(aval)
-    )
+    if is_key(aval.dtype):
+        return as_type(jnp.zeros(aval.shape, aval.dtype), aval)
+    return zeros_like_aval(aval)
 
 
 def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:

@@ -19,20 +19,17 @@ Ref = Any  # A `jax.Ref`, or a tracer of one.
 
 # With the default kind, JAX repeats a write when it rematerialises.
 NO_GRADIENT = "no_grad_no_remat"
-
-
 LOST_REMEDY = (
     "A call that failed had been lent its memory. Bring it back with cx.load or cx.write; "
     "cx.jit(fn, donate=False) rules this out."
 )
-owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id of the ref.
-
-
-generation = [0]  # Goes up whenever a cell gets a new ref, which outdates every trace.
 MERGE_REMEDY = (
     'Declare how the writes combine, with State(..., merge="mean") or merge="sum", or use scan to '
     "apply them in order."
 )
+
+owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id of the ref.
+generation = [0]  # Goes up whenever a cell gets a new ref, which outdates every trace.
 
 
 class SharedWriteError(ValueError):
@@ -97,9 +94,8 @@ def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> Ref:
 
 def _off_mesh() -> contextlib.AbstractContextManager[Any]:
     """A cell is copied where it lies, whichever mesh is current."""
-    return (
-        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
-    )
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
 
 
 def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
@@ -136,7 +132,8 @@ def store(ref: Ref, value: jax.Array) -> None:
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
     else:
-        value = _typed_for(ref, value)
+        check_spread(ref, value)
+        value = placement.as_type(value, jax.typeof(ref).inner_aval)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
 
 
@@ -159,17 +156,10 @@ def check_spread(ref: Ref, value: Any) -> None:
         )
 
 
-def _typed_for(ref: Ref, value: jax.Array) -> jax.Array:
-    check_spread(ref, value)
-    return placement.as_type(value, jax.typeof(ref).inner_aval)
-
-
 def store_all(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
     """Writes every value or, if one cannot be placed, none."""
     if all(map(is_direct, targets)):
-        adopt(
-            targets, [placed_copy(ref, value) for ref, value in zip(targets, values, strict=True)]
-        )
+        adopt(targets, list(map(placed_copy, targets, values)))
     else:
         for ref, value in zip(targets, values, strict=True):
             store(ref, value)

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+WAS_LENT = "belongs to a member that was lent to one call. Do not keep the member"
+
 
 class Scope:
     """One trace by the boundary."""
@@ -53,7 +55,7 @@ def tracing() -> Iterator[Scope]:
         for cell in scope.born:
             cell._retire("was made inside a transform that has returned. Create it beforehand")
         for cell in scope.stand_ins:
-            cell._retire("belongs to a member that was lent to one call. Do not keep the member")
+            cell._retire(WAS_LENT)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,11 @@ class Skeleton(NamedTuple):
         remaining = iter(arrays)
         return self.structure.unflatten([next(remaining) if x is _HOLE else x for x in self.leaves])
 
+    def call(self, fn: Callable[..., Any], arrays: Iterable[Any]) -> Any:
+        """For the skeleton of `(args, kwargs)`."""
+        args, kwargs = self.fill(arrays)
+        return fn(*args, **kwargs)
+
     def statics(self) -> list[Any]:
         return [leaf for leaf in self.leaves if leaf is not _HOLE]
 

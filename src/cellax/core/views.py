@@ -14,16 +14,11 @@ def view(cell: Any, varying: tuple[Any, ...]) -> Ref:
     if not mesh.manual_axes and (mesh.empty or not cell._aval.sharding.mesh.explicit_axes):
         return cell._ref  # It fits, and a trace that keeps it may later run for real.
     if (mesh, varying) not in cell._views:
-        spec = placement.without_axes(
-            cell._aval.sharding.spec,
-            set(cell._aval.sharding.mesh.axis_names) - set(mesh.explicit_axes),
-        )
-        aval = placement.varying_type(
-            cell._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying
-        )
-        ref = cell._views[mesh, varying] = private_jax.placeholder_ref(
-            jax.ref.AbstractRef(aval, kind=cell._kind)
-        )
+        own = cell._aval.sharding
+        spec = placement.without_axes(own.spec, set(own.mesh.axis_names) - set(mesh.explicit_axes))
+        aval = cell._aval.update(sharding=jax.NamedSharding(mesh, spec))
+        aval = jax.ref.AbstractRef(placement.varying_type(aval, varying), kind=cell._kind)
+        ref = cell._views[mesh, varying] = private_jax.placeholder_ref(aval)
         owners[id(ref)] = cell
     return cell._views[mesh, varying]
 

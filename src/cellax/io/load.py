@@ -14,11 +14,11 @@ from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Rng
 from cellax.core.numerics import loses_its_kind
-from cellax.core.tree import cell_paths
 from cellax.io.format import DTYPES
 from cellax.io.names import Pairing, Source
 from cellax.io.reading import Stored, open_arrays, stacked
 from cellax.io.save import cells_for_file
+from cellax.trees.tree import cell_paths
 
 _MOST_LISTED = 20
 

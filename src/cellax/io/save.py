@@ -14,8 +14,8 @@ import numpy as np
 
 from cellax.core import private_jax, refs
 from cellax.core.cell import Cell
-from cellax.core.tree import cells
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
+from cellax.trees.tree import cells
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:

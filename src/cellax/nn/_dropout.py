@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import Rng
-from cellax.core.module import Module
 from cellax.nn._checks import check_mode, check_rng
+from cellax.trees.module import Module
 
 
 class Dropout(Module):

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import Param, Rng
-from cellax.core.module import Module
 from cellax.nn._checks import along_features, check_rng, check_sizes, with_features
+from cellax.trees.module import Module
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
 

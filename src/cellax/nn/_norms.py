@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import Param, State
-from cellax.core.module import Module
 from cellax.nn._checks import along_features, check_mode, check_sizes, with_features
+from cellax.trees.module import Module
 
 
 class _Norm(Module):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
-from cellax.core.module import Module
+from cellax.trees.module import Module
 
 _FIRST = 2.0**15  # The largest power of two at which a gradient of 1 fits in float16.
 _LEAST, _MOST, _GOOD_STEPS_TO_DOUBLE = 1.0, 2.0**24, 2000

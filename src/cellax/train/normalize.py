@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import State
-from cellax.core.module import Module
 from cellax.train.statistics import Batch
 from cellax.transforms.jit import jit
+from cellax.trees.module import Module
 
 _AVERAGES = {"meanstd": ("mean", "var"), "perc": ("low", "high"), "none": ()}
 

@@ -11,9 +11,7 @@ from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.crossing import run_compiled
 from cellax.core.kinds import State
-from cellax.core.module import Module
 from cellax.core.opaque import is_opaque
-from cellax.core.tree import cells, check_like, read, write
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
@@ -21,6 +19,8 @@ from cellax.transforms.atomic import atomic
 from cellax.transforms.grad import of_params, trainable
 from cellax.transforms.microbatch import widened
 from cellax.transforms.transformed import check_count
+from cellax.trees.module import Module
+from cellax.trees.tree import cells, check_like, read, write
 
 
 class Optimizer(Module):
@@ -65,16 +65,12 @@ class Optimizer(Module):
             name: self._params[path] for path, (_, names) in self._layout.items() for name in names
         }
         params, first = members | self._params, next(iter(self._params.values()))
-        return [
-            (
-                leaf,
-                next(
-                    (params[k.key] for k in reversed(keys) if getattr(k, "key", None) in params),
-                    first,
-                ),
-            )
-            for keys, leaf in jax.tree.leaves_with_path(state, is_opaque)
-        ]
+
+        def leader(keys: tuple[Any, ...]) -> Cell:
+            names = (getattr(key, "key", None) for key in reversed(keys))
+            return next((params[name] for name in names if name in params), first)
+
+        return [(leaf, leader(keys)) for keys, leaf in jax.tree.leaves_with_path(state, is_opaque)]
 
     def _cx_followers(self) -> list[tuple[Any, Any]]:
         return self._with_leaders((self.state, cells(self.loss_scale)))

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, paths
+from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.copying import substitute
 from cellax.core.kinds import Narrowed, Rng, State
-from cellax.core.module import Module
-from cellax.core.tree import cell_paths
+from cellax.core.reach import join
 from cellax.transforms.jit import jit
+from cellax.trees.copying import substitute
+from cellax.trees.module import Module
+from cellax.trees.tree import cell_paths
 
 
 class SlowModel(Module):
@@ -116,5 +117,5 @@ def _kept_copy(cell: Cell) -> State:
         value = value.astype(jnp.float32)
     kept = State(value, rollback=cell._rollback, merge=cell._merge)
     kept._member_depths = cell._member_depths
-    kept._name = paths.join("SlowModel", cell._label())
+    kept._name = join("SlowModel", cell._label())
     return kept

@@ -1,5 +1,6 @@
 """`grad` and `value_and_grad`, with respect to arguments or to the `Param`s of a tree."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ from cellax.core.boundary import name_of
 from cellax.core.kinds import Param
 from cellax.core.opaque import Opaque
 from cellax.core.skeleton import flatten, is_numeric, split
-from cellax.core.tree import cells
 from cellax.transforms.objective import Objective
 from cellax.transforms.transformed import Transformed, check_count
+from cellax.trees.tree import cells
 
 
 def value_and_grad(
@@ -134,11 +135,7 @@ def of_params(
     fn: Callable[..., Any], args: Any, kwargs: Any, params: dict[str, Param], **options: Any
 ) -> Objective:
     arrays, skeleton = split((args, kwargs))
-
-    def call(traced: list[Any]) -> Any:
-        traced_args, traced_kwargs = skeleton.fill(traced)
-        return fn(*traced_args, **traced_kwargs)
-
+    call = functools.partial(skeleton.call, fn)
     return Objective(call, arrays, name=name_of(fn), params=list(params.values()), **options)
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
-from cellax.core import boundary, jaxprs, paths
+from cellax.core import boundary, jaxprs
 from cellax.core.cell import Cell
 from cellax.core.executable import temporary_bytes
 from cellax.core.numerics import type_text
+from cellax.core.reach import reachable, variables_of
 from cellax.core.refs import Use, mark_of, owner_of
 from cellax.transforms.signature import Parameters
 
@@ -49,17 +50,11 @@ class Inspection:
         self._labels = list(_made_distinct(labels))
 
         def used(how: Use) -> list[Cell]:
-            return [
-                c
-                for c, use in zip(owners, program.uses, strict=True)
-                if c is not None and use & how
-            ]
+            pairs = zip(owners, program.uses, strict=True)
+            return [cell for cell, use in pairs if cell is not None and use & how]
 
-        self.reads, self.writes, self.accumulates = (
-            used(Use.READ),
-            used(Use.WRITE | Use.DRAW),
-            used(Use.ADD),
-        )
+        self.reads, self.accumulates = used(Use.READ), used(Use.ADD)
+        self.writes = used(Use.WRITE | Use.DRAW)
 
     @functools.cached_property
     def temp_bytes(self) -> int:
@@ -77,8 +72,8 @@ def _variable_names(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
     while hasattr(fn, "__wrapped__"):
         fn = fn.__wrapped__
     if isinstance(function := getattr(fn, "__func__", fn), types.FunctionType):
-        variables |= paths.variables_of(function)
-    return {held: path for path, held in paths.reachable(variables) if isinstance(held, Cell)}
+        variables |= variables_of(function)
+    return {held: path for path, held in reachable(variables) if isinstance(held, Cell)}
 
 
 def _made_distinct(labels: list[str]) -> Iterator[str]:

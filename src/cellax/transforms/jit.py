@@ -14,12 +14,12 @@ from cellax.core import boundary, numerics
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
 from cellax.core.executable import Executable
-from cellax.core.keys import typed_key
 from cellax.core.opaque import Composite, Opaque, is_opaque
 from cellax.core.private_jax import ConcreteArray, is_eager, jit_is_disabled
 from cellax.core.skeleton import is_numeric, split
 from cellax.transforms.signature import Parameters, Static, circumstances, differences, numpy_type
 from cellax.transforms.transformed import Transformed, check_count
+from cellax.util._keys import typed_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -204,13 +204,9 @@ class _Jit(Transformed):
             )
         arrays, skeleton = split((args, kwargs), is_numeric, is_opaque)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
-
-        def call(traced: list[Any], _: Any) -> Any:
-            traced_args, traced_kwargs = skeleton._replace(leaves=statics).fill(traced)
-            return self._fn(*traced_args, **traced_kwargs)
-
+        call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
         try:
-            program = boundary.trace(call, boundary.types_of(arrays), name=name)
+            program = boundary.trace(lambda xs, _: call(xs), boundary.types_of(arrays), name=name)
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
             leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())))

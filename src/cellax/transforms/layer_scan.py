@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from cellax.core.stack import Stack
 from cellax.transforms.scan import check_remat, scan
+from cellax.trees.stack import Stack
 
 
 class LayerScan(Stack):

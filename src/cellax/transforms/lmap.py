@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics, private_jax, refs
+from cellax.core import numerics, private_jax, refs, scope
 from cellax.core.boundary import Program, name_of
 from cellax.core.cell import Cell
 from cellax.transforms.axes import members_of_call
@@ -113,14 +113,8 @@ class _Lmap(Map):
 
         for start in range(0, members.count, self._size):
             rows = slice(start, start + self._size)
-            yield batch(
-                [
-                    x[_at(axis, rows)]
-                    for x, axis in zip(
-                        [*members.cell_axes, *members.arrays], call.in_axes, strict=True
-                    )
-                ]
-            )
+            wholes = zip([*members.cell_axes, *members.arrays], call.in_axes, strict=True)
+            yield batch([x[_at(axis, rows)] for x, axis in wholes])
 
     def _elements(self, members: Members) -> Any:
         # One set of stand-ins serves all elements, so that a jitted function traces once.
@@ -139,9 +133,7 @@ class _Lmap(Map):
                 )
         finally:
             for cell in lent:
-                cell._retire(
-                    "belongs to a member that was lent to one call. Do not keep the member"
-                )
+                cell._retire(scope.WAS_LENT)
 
     def _with_cells(
         self, members: Members, lent: list[Cell], index: int, args: Any, kwargs: Any

@@ -38,12 +38,8 @@ class MappedCall:
         kind: str,
         axis_name: Hashable = None,
     ) -> None:
-        self.program, self.members, self.count, self.axis_name = (
-            program,
-            members,
-            members.count,
-            axis_name,
-        )
+        self.program, self.members = program, members
+        self.count, self.axis_name = members.count, axis_name
         self.state = members.state(program)
         self.shared_count = len(program.refs)
         self.in_axes = [*members.cell_axes.values(), *members.array_axes]

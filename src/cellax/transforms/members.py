@@ -9,12 +9,12 @@ from jax.extend.core import mapped_aval
 from cellax.core import boundary
 from cellax.core.boundary import Program
 from cellax.core.cell import Cell
-from cellax.core.copying import substitute
 from cellax.core.opaque import Opaque, is_opaque, view_of
 from cellax.core.refs import Ref, Use, describe
 from cellax.core.skeleton import is_numeric
-from cellax.core.stack import Stack
-from cellax.core.tree import cells
+from cellax.trees.copying import substitute
+from cellax.trees.stack import Stack
+from cellax.trees.tree import cells
 
 
 class Members:

@@ -81,9 +81,8 @@ class Objective:
         def pure(state: list[Any], arrays: list[Any]) -> tuple[Any, Arrays]:
             with scope.differentiating():
                 outputs, grads, state = self._run(state, arrays, scale)
-            return (outputs, grads), [
-                x for x, use in zip(state, self._uses, strict=True) if use & Use.CHANGE
-            ]
+            new = [x for x, use in zip(state, self._uses, strict=True) if use & Use.CHANGE]
+            return (outputs, grads), new
 
         program = self._stages[0].program
         compiled = self._is_split or jaxprs.has_control_flow(program.jaxpr)
@@ -133,11 +132,8 @@ class Objective:
                 outputs, grads, changes = self._piece(
                     stage, _changed(state, changes), piece, chosen, seed, grads
                 )
-                return (
-                    [m + weight * widened(x) for m, x in zip(means, outputs, strict=True)],
-                    grads,
-                    changes,
-                ), None
+                means = [m + weight * widened(x) for m, x in zip(means, outputs, strict=True)]
+                return (means, grads, changes), None
 
             written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
             (means, grads, written), _ = jax.lax.scan(
@@ -148,11 +144,8 @@ class Objective:
             x.astype(t.dtype) if numerics.is_inexact(t.dtype) else x
             for x, t in zip(means, output_types, strict=True)
         ]
-        return (
-            outputs,
-            [g.astype(jnp.result_type(p)) for g, p in zip(grads, points, strict=True)],
-            state,
-        )
+        grads = [g.astype(jnp.result_type(p)) for g, p in zip(grads, points, strict=True)]
+        return outputs, grads, state
 
     def _piece(
         self,

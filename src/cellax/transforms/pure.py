@@ -7,8 +7,8 @@ import jax
 
 from cellax.core import boundary
 from cellax.core.refs import describe
-from cellax.core.tree import cells, check_like
 from cellax.transforms.transformed import Transformed
+from cellax.trees.tree import cells, check_like
 
 
 def pure(fn: Callable[..., Any], tree: Any) -> Callable[..., tuple[Any, dict[str, jax.Array]]]:

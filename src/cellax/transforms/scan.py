@@ -13,14 +13,14 @@ from jax.extend.core import unmapped_aval
 from cellax.core import boundary, numerics
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import cross
-from cellax.core.frozen import thaw
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque, view_of
 from cellax.core.skeleton import Skeleton, flatten, is_numeric, split
-from cellax.core.stack import Stack
 from cellax.transforms.blocks import Rows, run_in_blocks
 from cellax.transforms.budget import Planner, parse_size
 from cellax.transforms.members import Members
+from cellax.trees.frozen import thaw
+from cellax.trees.stack import Stack
 
 
 def scan(
@@ -70,9 +70,8 @@ def scan(
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
         levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
-        remat = Planner(loop, program, state, arrays, budget=budget, backward=True).first_that_fits(
-            levels
-        )
+        planner = Planner(loop, program, state, arrays, budget=budget, backward=True)
+        remat = planner.first_that_fits(levels)
     return program.outputs.fill(
         cross(state, program.uses, loop(program, remat), arrays, compiled=True)
     )
@@ -163,12 +162,8 @@ class _Loop:
         unroll: int | bool,
         policy: Any,
     ) -> None:
-        self.program, self.remat, self.carry_count, self.length = (
-            program,
-            remat,
-            carry_count,
-            length,
-        )
+        self.program, self.remat = program, remat
+        self.carry_count, self.length = carry_count, length
         self.reverse, self.unroll, self.policy = reverse, unroll, policy
         shared_count = len(program.refs)
         self.shared = [i for i in program.written if i < shared_count]
@@ -184,10 +179,8 @@ class _Loop:
             for x, t in zip(arrays[: self.carry_count], types, strict=False)
         ]
         read = [*(state[i] for i in self.only_read), *arrays[self.carry_count :]]
-        first, rewritten = (
-            (carry, [state[i] for i in self.shared]),
-            [state[i] for i in self.rewritten],
-        )
+        first = carry, [state[i] for i in self.shared]
+        rewritten = [state[i] for i in self.rewritten]
         (carry, shared), rows = self._nested(state, self.remat, first, self.length, read, rewritten)
         return [*carry, *rows[len(rewritten) :]], [*shared, *rows[: len(rewritten)]]
 
@@ -244,9 +237,8 @@ class _Loop:
                 jax.lax.dynamic_update_index_in_dim(x, row, index, 0)
                 for x, row in zip(wholes, new[len(shared) :], strict=True)
             ]
-            return ((outputs[: self.carry_count], new[: len(shared)]), wholes), outputs[
-                self.carry_count :
-            ]
+            carry, ys = outputs[: self.carry_count], outputs[self.carry_count :]
+            return ((carry, new[: len(shared)]), wholes), ys
 
         indices = jnp.arange(length, dtype=jnp.uint32) if rewritten else None
         (carry, wholes), ys = jax.lax.scan(

@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 import jax
 
-from cellax.core import boundary, numerics, paths, placement, private_jax, refs, scope, views
+from cellax.core import boundary, numerics, placement, private_jax, refs, scope, views
 from cellax.core.cell import Cell
-from cellax.core.copying import rebuild
 from cellax.core.opaque import Composite
 from cellax.core.placement import Sharding
-from cellax.core.tree import cells
+from cellax.core.reach import reachable
+from cellax.trees import paths
+from cellax.trees.copying import rebuild
+from cellax.trees.tree import cells
 
 T = TypeVar("T")
 Rule = Callable[[str, Cell], Any]
@@ -45,7 +47,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
 
     def build(*_: Any) -> list[Any]:
         made.append(factory())
-        for _path, held in paths.reachable(made[0]):
+        for _path, held in reachable(made[0]):
             if not isinstance(held, Cell):
                 plain.append(held)
             elif held._serial > first_serial and numerics.is_traced(held._ref):
@@ -88,7 +90,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
 
 def _with_arrays(tree: Any, arrays: Mapping[int, jax.Array]) -> Any:
     tree = rebuild(tree, lambda _, leaf: arrays.get(id(leaf), leaf)) if arrays else tree
-    for path, held in paths.reachable(tree):
+    for path, held in reachable(tree):
         if numerics.is_traced(held):
             raise TypeError(
                 f"'{path}' keeps an array in a closure or plain object, where create_sharded "

@@ -9,18 +9,18 @@ import jax
 from cellax.core import boundary, numerics, placement, refs, scope, views
 from cellax.core.boundary import Arrays, Program
 from cellax.core.cell import Cell
-from cellax.core.copying import substitute
 from cellax.core.crossing import cross
 from cellax.core.opaque import Opaque, view_of
 from cellax.core.placement import as_type, mesh_axes
 from cellax.core.refs import Use
 from cellax.core.skeleton import flatten
-from cellax.core.stack import Stack
-from cellax.core.tree import cells
 from cellax.transforms.axes import leaf_axes
 from cellax.transforms.members import whole_state
 from cellax.transforms.sharing import Rule, SharedWrite
 from cellax.transforms.transformed import Transformed
+from cellax.trees.copying import substitute
+from cellax.trees.stack import Stack
+from cellax.trees.tree import cells
 
 
 def shard_map(

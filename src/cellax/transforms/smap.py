@@ -122,10 +122,8 @@ class _Loop:
             outputs, new, totals = self._batch(
                 program, shared, start, size, [pieces[i] for i in sorted(pieces)]
             )
-            return ([self._folded(i, outputs[i]) for i in self.carried], totals), [
-                *new,
-                *(outputs[i] for i in self.filled),
-            ]
+            folded = [self._folded(i, outputs[i]) for i in self.carried]
+            return (folded, totals), [*new, *(outputs[i] for i in self.filled)]
 
         def step(carry: Any, start: Any, size: int, read: list[Any], old: list[Any]) -> Any:
             (folded, totals), blocks = block(start, size, read, old)
@@ -169,10 +167,8 @@ class _Loop:
             for x, i in zip(rewritten, call.rewritten, strict=True)
         ]
         outputs = dict(zip([*self.filled, *self.carried], [*filled, *folded], strict=True))
-        return [self._finished(i, outputs[i]) for i in sorted(outputs)], [
-            *call.merged(shared, totals),
-            *rewritten,
-        ]
+        new = [*call.merged(shared, totals), *rewritten]
+        return [self._finished(i, outputs[i]) for i in sorted(outputs)], new
 
     def _batch(
         self, program: Program, shared: Arrays, start: Any, size: int, inputs: Arrays

@@ -5,8 +5,8 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cellax.core.keys import typed_key
 from cellax.core.private_jax import trace_settings
+from cellax.util._keys import typed_key
 
 
 class _Call:

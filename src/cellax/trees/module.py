@@ -5,15 +5,16 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, Self
 
-from cellax.core import paths
 from cellax.core.cell import Cell
-from cellax.core.copying import refuse_originals
-from cellax.core.frozen import WHY_FROZEN, freeze
 from cellax.core.kinds import Param
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite, attributes
-from cellax.core.snapshot import take_apart
-from cellax.core.tree import cells
+from cellax.core.reach import join
+from cellax.trees import paths
+from cellax.trees.copying import refuse_originals
+from cellax.trees.frozen import WHY_FROZEN, freeze
+from cellax.trees.snapshot import take_apart
+from cellax.trees.tree import cells
 
 
 class _Freezing(abc.ABCMeta):
@@ -25,7 +26,7 @@ class _Freezing(abc.ABCMeta):
             module = super().__call__(*args, **kwargs)
             module.__setstate__(attributes(module))
             for name, value in module._cx_parts().items():
-                _name_cells(value, paths.join(cls.__name__, name))
+                _name_cells(value, join(cls.__name__, name))
             return module
 
         @property
@@ -106,7 +107,7 @@ def _name_cells(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> None:
         value._name = value._name or name
     elif not isinstance(value, Composite) and id(value) not in enclosing:
         for key, child in paths.branches(value) or ():
-            _name_cells(child, paths.join(name, key), (*enclosing, id(value)))
+            _name_cells(child, join(name, key), (*enclosing, id(value)))
 
 
 def _is_foreign_wrapper(value: Any) -> bool:

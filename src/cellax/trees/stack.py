@@ -7,14 +7,16 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from cellax.core import boundary, numerics, paths, refs
+from cellax.core import boundary, numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.copying import substitute
-from cellax.core.matching import Match
-from cellax.core.module import Module
 from cellax.core.opaque import Composite, is_opaque
+from cellax.core.reach import reachable
 from cellax.core.scope import serials
-from cellax.core.tree import cell_paths
+from cellax.trees import paths
+from cellax.trees.copying import substitute
+from cellax.trees.matching import Match
+from cellax.trees.module import Module
+from cellax.trees.tree import cell_paths
 
 _RETIRED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
@@ -181,7 +183,7 @@ class Stack(Module):
 def _columns(members: list[Any]) -> Columns:
     """For each cell of the first member, the cell in its place in every member."""
     first = members[0]
-    columns = {cell: [cell] for _, cell in paths.reachable(first) if isinstance(cell, Cell)}
+    columns = {cell: [cell] for _, cell in reachable(first) if isinstance(cell, Cell)}
     for number, member in enumerate(members[1:], start=1):
         for cell, partner in Match(first, member, number).partners.items():
             columns[cell].append(partner)
@@ -200,7 +202,7 @@ def _columns(members: list[Any]) -> Columns:
 
 def _traced_arrays(members: list[Any]) -> dict[int, Any]:
     """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
-    found = [[x for _, x in paths.reachable(member) if numerics.is_traced(x)] for member in members]
+    found = [[x for _, x in reachable(member) if numerics.is_traced(x)] for member in members]
     return {
         id(column[0]): jnp.stack(column)
         for column in zip(*found, strict=True)

@@ -5,11 +5,13 @@ import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from cellax.core import numerics, paths
+from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.frozen import DICTS, LISTS, FrozenDict
 from cellax.core.kinds import Narrowed
 from cellax.core.opaque import Composite
+from cellax.core.reach import holdings, join, reachable
+from cellax.trees import paths
+from cellax.trees.frozen import DICTS, LISTS, FrozenDict
 
 IS_SNAPSHOT = "is snapshot"  # In the memo of each module that `read` made, and of its copies.
 
@@ -27,7 +29,7 @@ def substitute(tree: Any, replacements: Mapping[int, Any], *, snapshot: bool = F
 
 
 def refuse_originals(twin: Any, replaced: Container[int]) -> None:
-    for path, held in paths.reachable(twin):
+    for path, held in reachable(twin):
         if isinstance(held, Cell) and id(held) in replaced:
             raise TypeError(
                 "A copy would go on using the original's "
@@ -52,14 +54,14 @@ class Copier:
             return self.twins.setdefault(id(node), twin)
         if type(node) in DICTS:
             twin = {} if type(node) is FrozenDict else node.copy()
-            twin.update({key: self.copy(v, paths.join(path, str(key))) for key, v in node.items()})
+            twin.update({key: self.copy(v, join(path, str(key))) for key, v in node.items()})
             return twin
         if type(node) in LISTS:
-            return [self.copy(item, paths.join(path, str(i))) for i, item in enumerate(node)]
+            return [self.copy(item, join(path, str(i))) for i, item in enumerate(node)]
         if isinstance(node, types.MethodType):
             return types.MethodType(node.__func__, self.copy(node.__self__, path))
         if type(node) is functools.partial:
-            func, args, keywords = (self.copy(v, path) for _, v in paths.holdings(node))
+            func, args, keywords = (self.copy(v, path) for _, v in holdings(node))
             return functools.partial(func, *args, **keywords)
         if isinstance(node, Cell):
             return self.new_leaf(path, node)
@@ -71,7 +73,7 @@ class Copier:
             return self.twins[id(node)]
         if children is None:
             return self.new_leaf(path, node)
-        return structure.unflatten([self.copy(v, paths.join(path, name)) for name, v in children])
+        return structure.unflatten([self.copy(v, join(path, name)) for name, v in children])
 
     def copy_composite(self, node: Composite, path: str) -> Composite:
         if id(node) not in self.twins:
@@ -82,7 +84,7 @@ class Copier:
             passed_through = node._cx_parts().get("")
             self.depth += 1
             state = {
-                name: self.copy(value, path if value is passed_through else paths.join(path, name))
+                name: self.copy(value, path if value is passed_through else join(path, name))
                 for name, value in node.__getstate__().items()
             }
             self.depth -= 1

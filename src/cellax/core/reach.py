@@ -1,4 +1,4 @@
-"""Walking trees: the paths that name their leaves, and all else that they can reach."""
+"""Finding the cells and tracers that an object holds in any way, so that none is overlooked."""
 
 import dis
 import functools
@@ -11,66 +11,17 @@ import numpy as np
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.frozen import DICTS, LISTS
 from cellax.core.kinds import Narrowed
 from cellax.core.opaque import Composite, attributes
 
-Branches = list[tuple[str, Any]]
+Parts = list[tuple[str, Any]]
 
-_ATOMS = (str, bytes, int, float, complex, Cell, np.ndarray, np.generic, jax.Array)
-_NOT_SEARCHED = (*_ATOMS, type, types.ModuleType, jax.core.Tracer, type(None))
+ATOMS = (str, bytes, int, float, complex, Cell, np.ndarray, np.generic, jax.Array)
+_NOT_SEARCHED = (*ATOMS, type, types.ModuleType, jax.core.Tracer, type(None))
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
-
-
-def branches(node: Any) -> Branches | None:
-    """The named children of `node` in the order of assignment, or None for a leaf."""
-    if isinstance(node, Composite):
-        return list(node._cx_parts().items())
-    if isinstance(node, _ATOMS):
-        return None
-    if type(node) in DICTS:
-        return [(str(key), child) for key, child in node.items()]
-    if type(node) in LISTS or type(node) is tuple:
-        return [(str(i), child) for i, child in enumerate(node)]
-    # A module stays in sight behind `functools.partial`, `jax.jit` and the like.
-    inner = node.func if isinstance(node, functools.partial) else _unwrapped(node)
-    if isinstance(inner, Composite):
-        return [("", inner)]
-    return pytree_level(node)[0]
-
-
-def _unwrapped(node: Any) -> Any:
-    while not isinstance(node, Composite | types.MethodType):
-        if "__wrapped__" not in getattr(node, "__dict__", ()):
-            break
-        node = node.__wrapped__
-    return node
-
-
-def pytree_level(node: Any) -> tuple[Branches | None, Any]:
-    """One level of a pytree node of any type, and the structure that puts it back together."""
-    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    if pairs and pairs[0][1] is node:
-        return None, structure
-    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in pairs], structure
-
-
-def leaves(node: Any, path: str = "", enclosing: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every leaf with its path. One that stands in two places comes twice."""
-    children = branches(node)
-    if children is None:
-        yield path, node._kept if isinstance(node, Narrowed) else node
-        return
-    if id(node) in enclosing:
-        raise ValueError(
-            f"'{path}' leads back to a {type(node).__name__} that contains it. A tree of cells "
-            "cannot have a cycle: give the child only the cells that it needs."
-        )
-    for name, child in children:
-        yield from leaves(child, join(path, name), (*enclosing, id(node)))
 
 
 def reachable(
@@ -81,7 +32,7 @@ def reachable(
     `also` and `skipped` are the ids of further objects to find, and of objects not to look into.
     """
     seen: dict[int, Any] = dict.fromkeys(skipped)
-    pending: Branches = [("", root)]
+    pending: Parts = [("", root)]
     while pending:
         path, node = pending.pop()
         if id(node) in seen:
@@ -95,7 +46,7 @@ def reachable(
             pending.extend((join(path, name), held) for name, held in reversed(holdings(node)))
 
 
-def holdings(node: Any) -> Branches:
+def holdings(node: Any) -> Parts:
     """What an object refers to, short of its class and its module's globals."""
     if isinstance(node, dict):
         return [(str(key), value) for key, value in node.items()]

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from cellax.core import paths
-from cellax.core.copying import Copier
-from cellax.core.module import Module
 from cellax.core.opaque import Composite
-from cellax.core.stack import Stack
+from cellax.core.reach import Parts, join, reachable
+from cellax.trees import paths
+from cellax.trees.copying import Copier
+from cellax.trees.module import Module
+from cellax.trees.stack import Stack
 
 
 def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
@@ -25,7 +26,7 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
     trail = _trail(tree, "", path)
     if trail[-1][0] != path:
         nearest, node = trail[-1]
-        names = [paths.join(nearest, name) for name, _ in paths.branches(node) or ()]
+        names = [join(nearest, name) for name, _ in paths.branches(node) or ()]
         raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
     parents = {id(node): at for at, node in trail if at != path and isinstance(node, Composite)}
     replacer = _Replacer(path, fn, parents)
@@ -34,7 +35,7 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
         raise ValueError(
             f"'{path}' lies within a slow copy or a wrapper. Replace it in the source."
         )
-    for at, held in paths.reachable(twin, parents, map(id, replacer.made)):
+    for at, held in reachable(twin, parents, map(id, replacer.made)):
         if id(held) in parents:
             raise TypeError(
                 f"The copy would go on using the original {type(held).__name__}, through '{at}': "
@@ -43,10 +44,10 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
     return twin
 
 
-def _trail(node: Any, path: str, target: str) -> paths.Branches:
+def _trail(node: Any, path: str, target: str) -> Parts:
     """The nodes on the way to `target`, as far as it can be followed."""
     for name, child in () if path == target else paths.branches(node) or ():
-        inner = paths.join(path, name)
+        inner = join(path, name)
         if not inner or f"{target}.".startswith(f"{inner}."):
             return [(path, node), *_trail(child, inner, target)]
     return [(path, node)]

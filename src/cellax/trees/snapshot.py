@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import paths
 from cellax.core.cell import Cell
-from cellax.core.copying import IS_SNAPSHOT, rebuild
-from cellax.core.frozen import freeze
-from cellax.core.matching import Match
+from cellax.trees import paths
+from cellax.trees.copying import IS_SNAPSHOT, rebuild
+from cellax.trees.frozen import freeze
+from cellax.trees.matching import Match
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import types
 from typing import Any, NoReturn
 
-from cellax.core import numerics, paths
+from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.kinds import Narrowed
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite
+from cellax.core.reach import holdings, join, reachable
 
 _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
 
@@ -23,9 +24,9 @@ class Match:
 
     def _compare(self, a: Any, b: Any, path: str) -> None:
         if a is b:
-            for inner, held in paths.reachable(a):
+            for inner, held in reachable(a):
                 if isinstance(held, Cell):
-                    self._pair(held, held, paths.join(path, inner))
+                    self._pair(held, held, join(path, inner))
             return
         if (id(a), id(b)) in self._compared:
             return
@@ -46,21 +47,21 @@ class Match:
                 self._refuse(path, a, b)
             self._compare_parts(a, b, path)
         elif isinstance(a, _COMPARED_BY_PARTS) or (
-            not isinstance(a, type | types.ModuleType | set | frozenset) and paths.holdings(a)
+            not isinstance(a, type | types.ModuleType | set | frozenset) and holdings(a)
         ):
             self._compare_parts(a, b, path)
         elif a != b and (a == a or b == b):  # NaN matches NaN.
             self._refuse(path, a, b)
 
     def _compare_parts(self, a: Any, b: Any, path: str) -> None:
-        ours, theirs = paths.holdings(a), paths.holdings(b)
+        ours, theirs = holdings(a), holdings(b)
         if isinstance(a, Composite):
             ours, theirs = (sorted(parts, key=lambda part: part[0]) for parts in (ours, theirs))
         names, other_names = ([name for name, _ in parts] for parts in (ours, theirs))
         if names != other_names:
             self._refuse(path, f"the parts {names}", str(other_names))
         for (name, x), (_, y) in zip(ours, theirs, strict=True):
-            self._compare(x, y, paths.join(path, name))
+            self._compare(x, y, join(path, name))
 
     def _pair(self, a: Cell, b: Cell, path: str) -> None:
         if type_text(a) != type_text(b):

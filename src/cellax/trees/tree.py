@@ -6,11 +6,13 @@ from typing import Any, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, paths, refs
+from cellax.core import numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.copying import rebuild, substitute
 from cellax.core.kinds import Param, State
 from cellax.core.opaque import view_of
+from cellax.core.reach import join
+from cellax.trees import paths
+from cellax.trees.copying import rebuild, substitute
 
 CellT = TypeVar("CellT", bound=Cell)
 
@@ -109,7 +111,7 @@ def _gather(node: Any, path: str, wanted: set[str], found: dict[str, Any]) -> No
     if children is None:
         found[path] = node
     for name, child in children or ():
-        _gather(child, paths.join(path, name), wanted, found)
+        _gather(child, join(path, name), wanted, found)
 
 
 def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, Any]) -> jax.Array:

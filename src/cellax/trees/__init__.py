@@ -1,0 +1,1 @@
+"""Trees of cells: modules, stacks, their paths and their copies."""
