@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from samples import Dense, Noisy, X, build
 from support import assert_close, bytes_of, compiles, normal
 
 import cellax as cx
-from cellax.core import private_jax
+from cellax.core import executable, private_jax
 
 
 class Counter(cx.Module):
@@ -322,3 +323,42 @@ def test_a_static_dataclass_with_its_own_equality():
 def test_an_inner_jax_jit_with_shardings():
     c = cx.Param(2.0)
     assert cx.jit(jax.jit(lambda x: x * c[...], out_shardings=c.sharding))(3.0) == 6
+
+
+@pytest.mark.parametrize("form", ["another layout", "another device", "NumPy"])
+def test_an_argument_that_lies_otherwise_than_at_the_first_call(form):
+    total, x = cx.State(jnp.zeros((2, 3))), jnp.arange(6.0).reshape(2, 3)
+    with jax.default_device(jax.devices()[1]):
+        others = {"another device": jnp.arange(6.0).reshape(2, 3), "NumPy": np.asarray(x)}
+    others["another layout"] = jax.device_put(x, Format(Layout((1, 0)), x.sharding))
+    add = cx.jit(total.addupdate)
+    add(x)
+    add(others[form])
+    assert_close(total[...], 2 * x)
+
+
+@pytest.mark.parametrize("device", [None, 0])
+def test_a_deleted_argument_costs_no_cell(device):
+    total = cx.State(0.0)
+    x = jax.device_put(np.float32(1), None if device is None else jax.devices()[device])
+    add = cx.jit(total.addupdate)
+    add(x)
+    x.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        add(x)
+    assert total[...] == 1
+
+
+def test_a_plain_step_is_called_directly_and_gives_the_same_if_it_cannot_be(monkeypatch):
+    def totals(factor):
+        total = cx.State(1.0)
+        step = cx.jit(lambda x: total.swap(factor * x + total[...]))
+        return [step(jnp.float32(1)) / factor for _ in range(3)]
+
+    calls, run = [], executable.Executable._run_directly
+    monkeypatch.setattr(
+        executable.Executable, "_run_directly", lambda *a: calls.append(1) or run(*a)
+    )
+    assert totals(4.0) == [0.25, 1.25, 2.25] and len(calls) == 3
+    monkeypatch.setattr(private_jax, "_direct_calls_work", lambda: False)
+    assert totals(8.0) == [0.125, 1.125, 2.125] and len(calls) == 3

@@ -395,3 +395,23 @@ def test_an_error_in_lmap_names_the_element():
 def test_keys_go_in_and_out(mapper):
     keys = jax.random.split(jax.random.key(0), 5)
     assert_close(mapper(jax.random.split)(keys), jax.vmap(jax.random.split)(keys))
+
+
+@pytest.mark.parametrize("mapper", [cx.vmap, cx.smap])
+def test_members_share_a_stack_whose_layers_each_have_an_rng(mapper):
+    def draws(rng):
+        return mapper(lambda x: x + jax.random.uniform(rng()))(jnp.zeros(4))
+
+    stack, apart = cx.Stack.of(map(cx.Rng, range(3))), list(map(cx.Rng, range(3)))
+    through = mapper(
+        lambda x: cx.scan(lambda x, rng: (x + jax.random.uniform(rng()), None), x, stack)
+    )
+    assert_close(through(jnp.zeros(4))[0], sum(map(draws, apart)))
+    assert_close(cx.read(stack.unstack()), cx.read(apart))
+
+
+def test_lmap_under_a_trace_refuses_to_write_a_cell_both_by_row_and_whole():
+    rows = cx.State(jnp.zeros(3))
+    with pytest.raises(ValueError, match="both one member at a time and whole"):
+        cx.jit(cx.lmap(lambda row: (row.addupdate(1), rows.addupdate(1))))(rows)
+    assert not rows[...].any()

@@ -46,6 +46,19 @@ def test_random_programs(seed, record_property):
     jax.clear_caches()
 
 
+# Shrunk from programs that once failed.
+READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
+FOUND = {
+    "lmap leaves alone a stack that a map shares": ("eager", [("vmap", 0, READS_A_STACK)]),
+    "lmap leaves alone a stack under jax.grad": ("jit", [("jax.grad", 0, READS_A_STACK)]),
+}
+
+
+@pytest.mark.parametrize("case", FOUND.values(), ids=FOUND)
+def test_programs_that_the_search_has_found(case):
+    assert running.agrees(*case)
+
+
 @pytest.mark.parametrize("fault", ["doubled write", "dropped write", "reused key"])
 def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
     right = boundary.Program.__call__

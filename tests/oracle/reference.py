@@ -114,10 +114,8 @@ def check_maps(program):
 def _access(kind, world, x, name, index_name):
     cell = world.cells[world.own if name == "own" else name]
     index = int(x[0] > THRESHOLD) if index_name == "computed" else INDICES[index_name]
-    if index_name == "outside":  # As in `jnp`, the read clamps with no gradient; a write is void.
-        old = world.constant(cell[-1].copy())
-    else:
-        old = np.array(cell[index])
+    # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
+    old = world.constant(cell[-1].copy()) if index_name == "outside" else np.array(cell[index])
     if kind != "get" and index_name != "outside":
         value = np.cos(x[1]) * ramp(old.shape)
         value = world.constant(value) if name in STATES else value

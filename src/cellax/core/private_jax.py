@@ -142,14 +142,13 @@ class DirectCall:
     def fits(self, arrays: Sequence[Any], first: int) -> bool:
         """Whether arrays of the right types lie as the inputs from `first` on must."""
         for i, array in enumerate(arrays, first):
-            if type(array) is not ConcreteArray:
+            if type(array) is not ConcreteArray or array.is_deleted():
                 return False
             if array._sharding is not self._shardings[i]:
                 if array._sharding != self._shardings[i]:
                     return False
                 self._shardings[i] = array._sharding  # The next one is likely to have this too.
-            # To ask a deleted array for its layout crashes JAX 0.10.
-            if array._committed and (array.is_deleted() or array._pjrt_layout != self._layouts[i]):
+            if array._committed and array._pjrt_layout != self._layouts[i]:
                 return False
         return True
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics, private_jax, refs, scope
+from cellax.core import boundary, numerics, private_jax, refs, scope
 from cellax.core.boundary import Program, name_of
 from cellax.core.cell import Cell
+from cellax.core.crossing import cross
 from cellax.transforms.axes import members_of_call
 from cellax.transforms.collect import Results
 from cellax.transforms.jit import jit
@@ -117,20 +118,21 @@ class _Lmap(Map):
             yield batch([x[_at(axis, rows)] for x, axis in wholes])
 
     def _elements(self, members: Members) -> Any:
+        columns = list(map(_rows, members.arrays, members.array_axes))
+        all_rows = ([next(column) for column in columns] for _ in range(members.count))
+        if members.cell_axes and not private_jax.is_eager():
+            yield from (self._traced(members, *element) for element in enumerate(all_rows))
+            return
         # One set of stand-ins serves all elements, so that a jitted function traces once.
         lent = [cell._holding(cell[_at(axis, 0)]) for cell, axis in members.cell_axes.items()]
-        columns = [
-            _rows(x, axis) for x, axis in zip(members.arrays, members.array_axes, strict=True)
-        ]
         build = members.builder(lent)
         try:
-            for index in range(members.count):
-                args, kwargs = build([next(column) for column in columns])
-                yield (
-                    self._with_cells(members, lent, index, args, kwargs)
-                    if lent
-                    else self._fn(*args, **kwargs)
-                )
+            for index, rows in enumerate(all_rows):
+                args, kwargs = build(rows)
+                if lent:
+                    yield self._with_cells(members, lent, index, args, kwargs)
+                else:
+                    yield self._fn(*args, **kwargs)
         finally:
             for cell in lent:
                 cell._retire(scope.WAS_LENT)
@@ -147,8 +149,26 @@ class _Lmap(Map):
         finally:
             for cell, (whole, at), old in zip(lent, places, before, strict=True):
                 # An unchanged row is left alone: the function may have written the whole cell.
-                if not private_jax.is_eager() or not numerics.same_bits(old, cell.get()):
+                if not numerics.same_bits(old, cell.get()):
                     whole[at] = cell.get()
+
+    def _traced(self, members: Members, index: int, rows: list[Any]) -> Any:
+        """Under a trace there are no values to compare, so the boundary tells what is written."""
+
+        def call(_: Any, stand_ins: list[Cell]) -> Any:
+            args, kwargs = members.member(rows, stand_ins)
+            return self._fn(*args, **kwargs)
+
+        program = boundary.trace(call, [], members.stand_ins, name_of(self._fn))
+        axes = members.cell_axes.values()
+        places = {i: _at(axis, index) for i, axis in enumerate(axes, len(program.refs))}
+
+        def pure(state: list[Any], _: Any) -> tuple[Any, list[Any]]:
+            outputs, new = program([x[places.get(i, ...)] for i, x in enumerate(state)], [])
+            pairs = zip(program.written, new, strict=True)
+            return outputs, [state[i].at[places[i]].set(x) if i in places else x for i, x in pairs]
+
+        return program.outputs.fill(cross(members.state(program), program.uses, pure, []))
 
 
 def _at(axis: int, index: Any) -> tuple[Any, ...]:

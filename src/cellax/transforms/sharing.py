@@ -1,6 +1,7 @@
 """What happens when the members of a map write to a cell that they share."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ class SharedWrite:
 
     def seen(self, old: Any, index: Any) -> Any:
         if self.rule is Rule.KEYS:
-            return jax.random.fold_in(jax.random.split(old)[1], index)
+            return _on_each(lambda key: jax.random.fold_in(jax.random.split(key)[1], index), old)
         # From zero, small additions to a large total keep their digits.
         return jnp.zeros_like(old) if self._adds_blindly else old
 
@@ -67,7 +68,7 @@ class SharedWrite:
 
     def merged(self, old: Any, total: Any, count: int) -> Any:
         if self.rule is Rule.KEYS:
-            return jax.random.split(old)[0]
+            return _on_each(lambda key: jax.random.split(key)[0], old)
         if self.rule is Rule.SAME:
             return total
         if self.rule is Rule.SUM:
@@ -84,3 +85,10 @@ class SharedWrite:
     @property
     def _adds_blindly(self) -> bool:
         return self.rule is Rule.SUM and not self._use & Use.READ
+
+
+def _on_each(change: Callable[[Any], Any], keys: Any) -> Any:
+    """The `Rng` of a stack holds one key for each of the stack's members."""
+    for _ in keys.shape:
+        change = jax.vmap(change)
+    return change(keys)
