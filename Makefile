@@ -12,7 +12,7 @@ test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
-	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto tests/test_oracle.py -k test_random_programs
+	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto tests/test_oracle.py -k test_random_programs $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench
-	status=0; for name in core memory guards; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # These two download a model, and install PyTorch.
 check-llm: $(VENV)/.llm

@@ -1,67 +1,64 @@
 """What it costs to be able to refuse a step: Adam on 32 matrices of 512×512."""
 
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from timing import machine, race
+from learners import threaded
+from table import Row
+from timing import Run, check_same, race
 
 import cellax as cx
 
 ADAM = optax.adam(1e-3)
-GRADS = {str(i): jax.random.normal(jax.random.key(i), (512, 512)) for i in range(32)}
 
 
-def by_hand(tx: optax.GradientTransformation) -> tuple[Callable[[], jax.Array], int]:
+def by_hand(tx: optax.GradientTransformation, grads: Any) -> tuple[Run, int]:
     @functools.partial(jax.jit, donate_argnums=0)
     def update(state: Any, grads: Any) -> Any:
         updates, moments = tx.update(grads, state[1], state[0])
         params = optax.apply_updates(state[0], updates)
         return (params, moments), params["31"][0, 0]
 
-    def step() -> jax.Array:
-        nonlocal state
-        state, probe = update(state, GRADS)
-        return probe
-
-    state = (params := jax.tree.map(jnp.ones_like, GRADS), tx.init(params))
-    return step, update.lower(state, GRADS).compile().memory_analysis().temp_size_in_bytes
+    state = (params := jax.tree.map(jnp.zeros_like, grads), tx.init(params))
+    size = update.lower(state, grads).compile().memory_analysis().temp_size_in_bytes
+    return threaded(update, state, grads), size
 
 
-def with_atomic(check: Callable[[Any], Any] | None) -> tuple[Callable[[], jax.Array], int]:
-    params = cx.wrap(jax.tree.map(jnp.ones_like, GRADS))
-    opt = cx.Optimizer(params, ADAM)
+def with_atomic(check: Callable[[Any], Any] | None, grads: Any) -> tuple[Run, int]:
+    params = cx.wrap(jax.tree.map(jnp.zeros_like, grads))
+    opt, loss = cx.Optimizer(params, ADAM), jnp.float32(1)
 
     @cx.jit
     def update(grads: Any, loss: jax.Array) -> jax.Array:
         cx.atomic(lambda: (opt.update(grads), loss)[1], check=check)()
         return params["31"][0, 0]
 
-    return functools.partial(update, GRADS, jnp.float32(1)), cx.inspect(
-        update, GRADS, jnp.float32(1)
-    ).temp_bytes
+    return functools.partial(update, grads, loss), cx.inspect(update, grads, loss).temp_bytes
 
 
-if __name__ == "__main__":
-    print(machine())
+def guards() -> Iterator[Row]:
+    grads = {str(i): jax.random.normal(jax.random.key(i), (512, 512)) for i in range(32)}
+    other = "`optax.apply_if_finite`"
     contestants = {
-        "bare Adam": by_hand(ADAM),
-        "optax": by_hand(optax.apply_if_finite(ADAM, 10)),
-        "apply_if_finite": by_hand(cx.apply_if_finite(ADAM)),
-        "atomic with check": with_atomic(jnp.isfinite),
-        "atomic": with_atomic(None),
+        other: by_hand(optax.apply_if_finite(ADAM, 10), grads),
+        "Adam with no guard": by_hand(ADAM, grads),
+        "atomic(check=...)": with_atomic(jnp.isfinite, grads),
+        "atomic": with_atomic(None, grads),
+        "cx.apply_if_finite": by_hand(cx.apply_if_finite(ADAM), grads),
     }
     steps = {name: step for name, (step, _) in contestants.items()}
-    np.testing.assert_allclose(
-        [step() for step in steps.values()], 1 - 1e-3 * np.sign(GRADS["31"][0, 0]), rtol=1e-5
-    )
+    check_same({name: step() for name, step in steps.items()})
     times = race(steps, calls=3, rounds=61)
-    for name, (_, size) in contestants.items():
-        print(f"  {name}: {times.median(name) * 1e3:.1f} ms, {size / 1e6:.1f} MB")
-    goals = {"atomic with check": 0.65, "atomic": 1.25, "apply_if_finite": 1.0}
-    sys.exit(not all([times.report(name, name, "optax", goal) for name, goal in goals.items()]))
+    yield times.row(
+        "Adam under `atomic(check=...)`", "Adam with no guard", ours="atomic(check=...)"
+    )
+    for name, goal in {"atomic(check=...)": 0.65, "atomic": 1.25, "cx.apply_if_finite": 1}.items():
+        yield times.row(f"Adam under `{name}`", other, goal, ours=name)
+        yield Row(f"Adam under `{name}`", other, "B", contestants[name][1], contestants[other][1])
+
+
+BENCHMARKS = [guards]

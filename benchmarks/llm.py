@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
-from timing import machine, race
+from table import HEADER, setting
+from timing import race
 from tokenizers import Tokenizer
 
 import cellax as cx
@@ -103,16 +104,16 @@ def speed(ours: Llama, theirs: Any, prompt: list[int]) -> bool:
     )
     per_token = race({name: functools.partial(feed, token) for name, feed in feeds.items()}, 4, 15)
     print(f"  temporaries for one token: {cx.inspect(long.feed, token).temp_bytes / 1e6:.1f} MB")
-    return all(
-        [
-            times.report(f"Time for {COUNT} tokens", "cellax", "transformers", 1.0),
-            per_token.report(f"A token with a cache of {CACHE}", "cellax", "by hand", 1.2),
-        ]
-    )
+    rows = [
+        times.row(f"Decoding {COUNT} tokens", "transformers", 1),
+        per_token.row(f"A token with a cache of {CACHE}", "by hand", 1.2),
+    ]
+    print(HEADER, *rows, sep="\n")
+    return not any(row.missed for row in rows)
 
 
 if __name__ == "__main__":
-    print(f"{machine()}, transformers {transformers.__version__}, PyTorch {torch.__version__}")
+    print(setting(["jax", "transformers", "torch"]))
     folder = model_folder(MODEL)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     case = (

@@ -1,14 +1,16 @@
 """Times contestants side by side, in alternating rounds, so that drift hits all of them alike."""
 
 import dataclasses
-import os
-import platform
-import statistics
+import gc
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from table import Row
+
+Run = Callable[[], Any]
 
 
 @dataclasses.dataclass
@@ -18,43 +20,43 @@ class Times:
     rounds: dict[str, list[float]]
 
     def median(self, name: str) -> float:
-        return statistics.median(self.rounds[name])
+        return float(np.median(self.rounds[name]))
 
-    def ratios(self, name: str, baseline: str) -> list[float]:
-        return [a / b for a, b in zip(self.rounds[name], self.rounds[baseline], strict=True)]
-
-    def report(self, title: str, name: str, baseline: str, goal: float) -> bool:
-        low, ratio, high = statistics.quantiles(self.ratios(name, baseline), n=4)
-        print(
-            f"{title}: {ratio:.2f}x (quartiles {low:.2f} to {high:.2f}; goal {goal}x, "
-            f"{'met' if ratio <= goal else 'MISSED'}). {name} {in_units(self.median(name))}, "
-            f"{baseline} {in_units(self.median(baseline))}"
-        )
-        return ratio <= goal
+    def row(self, work: str, other: str, goal: float | None = None, ours: str = "cellax") -> Row:
+        ratios = np.divide(self.rounds[ours], self.rounds[other])
+        low, ratio, high = np.percentile(ratios, [25, 50, 75])
+        figures = self.median(ours), self.median(other)
+        return Row(work, other, "s", *figures, ratio, (low, high), most_ratio=goal)
 
 
-def race(contestants: Mapping[str, Callable[[], Any]], calls: int, rounds: int = 41) -> Times:
+def race(contestants: Mapping[str, Run], calls: int, rounds: int = 41) -> Times:
     """Each round waits for the last call's result, which must depend on all the work."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
     for run in contestants.values():
         jax.block_until_ready([run(), run()])
+    return race_fresh(
+        {name: lambda run=run: run for name, run in contestants.items()}, calls, rounds
+    )
+
+
+def race_fresh(makers: Mapping[str, Callable[[], Run]], calls: int, rounds: int) -> Times:
+    """As `race`, with no warm-up. Each round times what a maker returns, and not the making."""
+    times: dict[str, list[float]] = {name: [] for name in makers}
+    gc.collect()
+    gc.freeze()  # Else whoever sets off a full collection pays for all that the others hold.
     for number in range(rounds):
-        for name in list(contestants)[:: -1 if number % 2 else 1]:
-            run, start = contestants[name], time.perf_counter()
+        for name in list(makers)[:: -1 if number % 2 else 1]:
+            run = makers[name]()
+            start = time.perf_counter()
             for _ in range(calls):
                 result = run()
             jax.block_until_ready(result)
             times[name].append((time.perf_counter() - start) / calls)
+    gc.unfreeze()
     return Times(times)
 
 
-def in_units(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
-def machine() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (
-        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {platform.machine()}, "
-        f"{cores} cores, Python {platform.python_version()}"
-    )
+def check_same(results: Mapping[str, Any], tolerance: float = 1e-4) -> None:
+    """Raises unless every contestant has computed what the first has."""
+    first = next(iter(results.values()))
+    for name, result in results.items():
+        np.testing.assert_allclose(result, first, tolerance, tolerance / 100, err_msg=name)

@@ -1,0 +1,54 @@
+"""Runs the benchmarks, and writes one table and one chart. Exits with 1 if a goal is missed."""
+
+import argparse
+import concurrent.futures
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import eager
+import growth
+import guards
+import memory
+import percentiles
+import steps
+import table
+
+ALL = {
+    benchmark.__name__: benchmark
+    for module in (steps, eager, percentiles, guards, memory, growth)
+    for benchmark in module.BENCHMARKS
+}
+PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]
+
+
+def rows_of(benchmark: Callable[[], Iterator[table.Row]]) -> list[table.Row]:
+    return list(benchmark())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(ALL)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("build"), help="folder for the results")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(ALL):
+        parser.error(f"there is no benchmark {sorted(unknown)}; choose from {list(ALL)}")
+    print(table.HEADER, flush=True)
+    rows = []
+    for name in options.names or ALL:
+        # A process for each, so that none inherits another's caches and heap.
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
+            new = pool.submit(rows_of, ALL[name]).result()
+        print(*new, sep="\n", flush=True)
+        rows += new
+    machine = table.setting(PACKAGES)
+    table.write(rows, machine, options.out)
+    print(f"\n{machine}\nThe table and the chart are {options.out / 'results'}.md and .png.")
+    return int(any(row.missed for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
