@@ -16,6 +16,8 @@ import cellax as cx
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # The older code generator is quicker; later ones lack it.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+jax.config.update("jax_traceback_in_locations_limit", 1)
+gc.set_threshold(50_000)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

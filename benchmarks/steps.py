@@ -36,7 +36,7 @@ def first_call() -> Iterator[Row]:
     rates = (RATE + number * 1e-6 for number in itertools.count(1))  # So no cache has the program.
     makers = {name: lambda make=make: make(*given, next(rates)) for name, make in LEARNERS.items()}
     check_same({name: make()() for name, make in makers.items()})
-    times = race_fresh(makers, calls=1, rounds=9)
+    times = race_fresh(makers, calls=1, rounds=15)
     work = "The small step's first call"
     yield times.row(work, "JAX by hand", 1.2)
     yield from (times.row(work, peer) for peer in PEERS)

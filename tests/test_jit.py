@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
+from jax.extend.core import JaxprEqn
 from samples import Dense, Noisy, X, build
 from support import assert_close, bytes_of, compiles, normal
 
@@ -362,3 +363,21 @@ def test_a_plain_step_is_called_directly_and_gives_the_same_if_it_cannot_be(monk
     assert totals(4.0) == [0.25, 1.25, 2.25] and len(calls) == 3
     monkeypatch.setattr(private_jax, "_direct_calls_work", lambda: False)
     assert totals(8.0) == [0.125, 1.125, 2.125] and len(calls) == 3
+
+
+def test_steps_and_dropped_models_leave_no_programs_or_arrays_behind():
+    def train(steps):
+        layer = cx.nn.Linear(2, 2, rng=cx.Rng(0))
+        step = cx.jit(cx.grad(lambda x: layer(x).sum(), wrt=layer))
+        for _ in range(steps):
+            step(jnp.ones(2))
+
+    def held():
+        gc.collect()
+        return len(jax.live_arrays()), sum(isinstance(x, JaxprEqn) for x in gc.get_objects())
+
+    train(1)
+    before = held()
+    for steps in [1000, *[1] * 10]:
+        train(steps)
+    assert all(now <= then for now, then in zip(held(), before, strict=True))

@@ -80,8 +80,8 @@ class Executable:
 
 def temporary_bytes(program: Program, arrays: Arrays) -> int:
     """XLA's figure for the scratch memory of the program, run in place. Runs nothing."""
-    lowered = _jit(program, donate=True).lower(*_buffer_types(program), *program.consts, *arrays)
-    return lowered.compile().memory_analysis().temp_size_in_bytes
+    traced = _jit(program, donate=True).trace(*_buffer_types(program), *program.consts, *arrays)
+    return private_jax.lower(traced).compile().memory_analysis().temp_size_in_bytes
 
 
 def _buffer_types(program: Program) -> list[Any]:
@@ -131,7 +131,8 @@ def _run_on_buffers(jaxpr: Any, state_count: int, written: list[int], *inputs: A
 def _compiled(jitted: Any, inputs: Arrays, state_count: int) -> tuple[Any, DirectCall | None]:
     """Two ways to call the function, or an earlier one that has the same lowered program."""
     traced = jitted.trace(*inputs)
-    lowered, shardings = traced.lower(), tuple(buffer.sharding for buffer in inputs[:state_count])
+    lowered = private_jax.lower(traced)
+    shardings = tuple(buffer.sharding for buffer in inputs[:state_count])
     if not private_jax.text_tells_all(lowered):
         lowered.compile()  # Now, while no thread waits for us and Ctrl-C is not put off.
         return jitted, None

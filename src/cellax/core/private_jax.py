@@ -23,6 +23,7 @@ def _unsupported(part: str) -> str:
 try:
     from jax._src import config, core, source_info_util
     from jax._src.array import ArrayImpl
+    from jax._src.interpreters import pxla
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
@@ -118,6 +119,15 @@ def with_inputs(closed: Any, inputs: Sequence[Var]) -> Any:
     names = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names, jaxpr.is_high)
     return ClosedJaxpr(opened, ())
+
+
+def lower(traced: Any) -> Any:
+    """`traced.lower()`, without the cache entry that would keep the program alive for good."""
+    lowered = traced.lower()
+    # With `keep_unused`, the value in this weak cache is its own key.
+    with contextlib.suppress(AttributeError):
+        pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+    return lowered
 
 
 def text_tells_all(lowered: Any) -> bool:

@@ -1,5 +1,6 @@
 """`SlowModel`: a copy of a model that trails it, as a target network or an average of weights."""
 
+import functools
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -74,10 +75,7 @@ class SlowModel(Module):
             if self._cx_rate == 1 or not numerics.is_inexact(kept.dtype):
                 kept.set(source.get())
             else:
-                slow, fast = kept.get(), source.get().astype(kept.dtype)
-                # An infinite entry, as in a mask, has no finite distance to anything.
-                distance = fast - jnp.where(jnp.isinf(slow), 0, slow)
-                kept.set(slow + self._cx_rate * distance)
+                kept.set(_towards(kept.get(), source.get(), self._cx_rate))
 
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
@@ -108,6 +106,13 @@ class SlowModel(Module):
 
     def __bool__(self) -> bool:
         return True
+
+
+@functools.partial(jax.jit, inline=True)  # Traced once for each shape, not for each cell.
+def _towards(slow: jax.Array, fast: jax.Array, rate: float) -> jax.Array:
+    # An infinite entry, as in a mask, has no finite distance to anything.
+    finite = jax.lax.select(abs(slow) == jnp.inf, jnp.zeros_like(slow), slow)
+    return slow + rate * (fast.astype(slow.dtype) - finite)
 
 
 def _kept_copy(cell: Cell) -> State:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from cellax.core import numerics, refs
+from cellax.core import numerics, private_jax, refs
 from cellax.core.boundary import Arrays, Program
 from cellax.core.crossing import Pure
 
@@ -134,7 +134,7 @@ class Planner:
             return jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True)(*inputs)
 
         fn: Any = gradient if self.backward else forward
-        return jax.jit(fn, keep_unused=True).lower(*self.inputs)
+        return private_jax.lower(jax.jit(fn, keep_unused=True).trace(*self.inputs))
 
 
 def _as_shape(aval: Any) -> jax.ShapeDtypeStruct:
