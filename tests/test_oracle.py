@@ -4,19 +4,18 @@ import collections
 import os
 
 import hypothesis
-import jax
 import pytest
 from oracle import programs, running
 
 from cellax.core import boundary, refs
 
-COUNT = int(os.environ.get("CELLAX_PROGRAMS", "160"))
+COUNT = int(os.environ.get("CELLAX_PROGRAMS", "200"))
 SEEDS = range(max(2, COUNT // 500))
 # Shrinking takes minutes, so only a soak does it.
 PHASES = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (COUNT > 1000)]
 
 
-def search(seed, count, careless=False, phases=PHASES):
+def search(seed, count, careless=False, compiled=False, phases=PHASES):
     outcomes = collections.Counter()
 
     @hypothesis.seed(seed)
@@ -30,7 +29,7 @@ def search(seed, count, careless=False, phases=PHASES):
     )
     @hypothesis.given(programs.cases(careless))
     def check(case):
-        outcomes["agreed" if running.agrees(*case) else "refused"] += 1
+        outcomes["agreed" if running.agrees(*case, compiled) else "refused"] += 1
 
     check()
     return outcomes
@@ -39,11 +38,13 @@ def search(seed, count, careless=False, phases=PHASES):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(seed, record_property):
     count = COUNT // len(SEEDS)
-    # A tenth of the programs may write anything in a map, which the contract refuses.
-    outcomes = search(seed, count - count // 10) + search(-1 - seed, count // 10, careless=True)
+    # Some programs may write anything in a map, which the contract refuses.
+    careless, compiled = count // 10, max(count // 10, 40)
+    outcomes = search(3 * seed, count - careless - compiled)
+    outcomes += search(3 * seed + 1, careless, careless=True)
+    outcomes += search(3 * seed + 2, compiled, compiled=True)
     record_property("programs", dict(outcomes))
     assert outcomes["refused"] < outcomes.total() / 10
-    jax.clear_caches()
 
 
 # Shrunk from programs that once failed.

@@ -11,7 +11,7 @@ BLOCKS = [
     *["jax.jit", "jax.checkpoint", "lax.scan", "lax.while", "lax.cond", "lax.cond", "jax.grad"],
     *reference.MAPS,
 ]
-OUTERMOST = ["grad", "jit", "jax.jit", "eager"]
+OUTERMOST = ["eager", "grad", "jit", "jax.jit"]
 
 
 class Place(NamedTuple):

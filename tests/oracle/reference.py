@@ -28,7 +28,7 @@ INDICES = {
     "pairs": (np.array([0, 2]), np.array([1, -2])),
     "new axis": (None, ..., 1),
     "empty": slice(0, 0),
-    "outside": np.array(5),
+    "outside": np.array([5]),
     "computed": np.array(0),  # Stands for a row that depends on the vector.
 }
 THRESHOLD = 0.123
@@ -115,7 +115,7 @@ def _access(kind, world, x, name, index_name):
     cell = world.cells[world.own if name == "own" else name]
     index = int(x[0] > THRESHOLD) if index_name == "computed" else INDICES[index_name]
     # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
-    old = world.constant(cell[-1].copy()) if index_name == "outside" else np.array(cell[index])
+    old = world.constant(cell[-1:].copy()) if index_name == "outside" else np.array(cell[index])
     if kind != "get" and index_name != "outside":
         value = np.cos(x[1]) * ramp(old.shape)
         value = world.constant(value) if name in STATES else value

@@ -11,7 +11,7 @@ from jax.extend.random import define_prng_impl
 
 import cellax as cx
 from cellax.core.refs import SharedWriteError
-from oracle import reference
+from oracle import reference, stepping
 from oracle.reference import INDICES, MEMBERS, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
@@ -48,6 +48,17 @@ class Runner:
         rows = [np.asarray(cx.cells(stack)[""]) for stack in self.stacks]
         own = {(level, i): row for level, whole in enumerate(rows) for i, row in enumerate(whole)}
         return cx.read(self.cells) | own
+
+    def call(self, f, compiled, wrapper, x):
+        if compiled:
+            return wrapper(f)()
+        tree = [self.cells, self.stacks, self.rng, x]
+        values = cx.read(cx.cells(tree))
+        traced, shapes = jax.make_jaxpr(cx.pure(f, tree), return_shape=True)(values)
+        results = stepping.evaluate(traced, jax.tree.leaves(values))
+        out, new = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        cx.write(tree, new)
+        return out
 
     def run(self, program, members, x, member=None):
         """`members` are those of the stacks that the enclosing blocks have opened."""
@@ -100,7 +111,7 @@ class Runner:
 def access(kind, cell, index_name, x):
     index = (x[0] > THRESHOLD).astype(int) if index_name == "computed" else INDICES[index_name]
     weights = ramp(
-        np.zeros(reference.SHAPE)[INDICES["last" if index_name == "outside" else index_name]].shape
+        np.zeros(reference.SHAPE)[[0] if index_name == "outside" else INDICES[index_name]].shape
     )
     if kind == "get":
         return jnp.sin(x + (cell[index] * weights).sum())
@@ -112,8 +123,11 @@ def access(kind, cell, index_name, x):
 
 
 @jax.enable_x64(True)
-def agrees(outer, program):
-    """Returns whether the program ran. It is False for a refusal that the contract names."""
+def agrees(outer, program, compiled=True):
+    """Returns whether the program ran. It is False for a refusal that the contract names.
+
+    Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
+    """
     runner, world = Runner(), reference.World()
     f, x = functools.partial(runner.run, program, ()), cx.Param(START)
     try:
@@ -134,10 +148,10 @@ def agrees(outer, program):
     if outer == "grad":
         params = [x, runner.cells["param"]]
         gradient = cx.grad(lambda: ((y := f(x[...])).sum(), y), wrt=params, has_aux=True)
-        grads, actual = cx.jit(gradient)()
+        grads, actual = runner.call(gradient, compiled, cx.jit, x)
         _check(np.append(*grads.values()), reference.slopes(moved, point), "the gradient")
     else:
-        actual = (f if outer == "eager" else WRAPPERS[outer](f))(x[...])
+        actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
     _check(actual, expected, "the result")
     _check_state(runner, world)
     return True
