@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint bench check-llm bench-llm
+.PHONY: demo test soak lint docs bench check-llm bench-llm
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -12,12 +12,15 @@ test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
-	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto tests/test_oracle.py -k test_random_programs $(ARGS)
+	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto --dist worksteal tests/test_oracle.py -k test_random_programs $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cellax as cx
+from cellax.core import private_jax
 
 _compiles = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -19,6 +21,7 @@ jax.monitoring.register_event_duration_secs_listener(
 @contextlib.contextmanager
 def compiles():
     """Yields a list that ends up with one entry for each XLA compilation in the block."""
+    private_jax._direct_calls_work()  # This check compiles, once in a process.
     start, seen = len(_compiles), []
     yield seen
     seen.extend(_compiles[start:])
@@ -65,9 +68,24 @@ class Bag(cx.Module):
             setattr(self, name, value)
 
 
+def blocks_of(page, language):
+    text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def commands_in(page):
+    lines = [line for block in blocks_of(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def arguments_in(page, script):
+    """The arguments of each call of an example that a page of the docs shows."""
+    return [words[2:] for words in commands_in(page) if words[1] == f"examples/{script}"]
+
+
 def run_page(name):
     """Runs the Python blocks of a page of the docs, in order, and returns their variables."""
-    text, variables = (Path(__file__).parent.parent / name).read_text(), {"__name__": "__main__"}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    variables = {"__name__": "__main__"}
+    for block in blocks_of(name, "python"):
         exec(compile(block, str(name), "exec", dont_inherit=True), variables)
     return variables

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.numpy
+from support import arguments_in
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -17,7 +18,8 @@ def run(script, folder, *arguments):
 
 
 def test_the_agent_solves_cartpole(tmp_path):
-    result = run("actor_critic.py", tmp_path, "--seed", "1")
+    (arguments,) = arguments_in("docs/training.md", "actor_critic.py")
+    result = run("actor_critic.py", tmp_path, *arguments)
     last = result.stdout.splitlines()[-1]
     assert result.returncode == 0 and last.startswith("CartPole-v1 solved"), result.stderr
     assert float(last.split("mean return ")[1].split()[0]) >= 475
@@ -53,9 +55,8 @@ def test_the_posterior_fits_its_budget_and_the_held_out_years(tmp_path):
 def test_the_agent_saves_on_ctrl_c_and_resumes(tmp_path):
     options = ["--env", "MountainCar-v0", "--checkpoint", "agent.safetensors"]
     command, file = [sys.executable, EXAMPLES / "actor_critic.py", *options], tmp_path / options[-1]
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # If ignored, the child ignores it too.
+    # If it is ignored here, the child ignores it too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         while not file.exists() and process.poll() is None:
             time.sleep(0.05)

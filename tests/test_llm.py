@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 from llama import Config, Decoder, Llama
-from support import assert_close
+from support import arguments_in, assert_close
 
 import cellax as cx
 
@@ -90,26 +90,17 @@ def finetune(monkeypatch, *arguments):
     finetune_llm.main()
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, 8])
 def test_fine_tuning_lowers_the_held_out_loss_and_saves_that(
     folder, tmp_path, monkeypatch, capsys, rank
 ):
-    text, out = tmp_path / "text.txt", tmp_path / "out.safetensors"
-    text.write_text(TEXT, "utf-16")
-    finetune(
-        monkeypatch,
-        text,
-        "--model",
-        folder,
-        "--rank",
-        rank,
-        "--length",
-        8,
-        "--rate",
-        0.05,
-        "--out",
-        out,
+    monkeypatch.chdir(tmp_path)
+    shown, out = (
+        arguments_in("docs/interop.md", "finetune_llm.py")[rank == 0],
+        "finetuned.safetensors",
     )
+    (tmp_path / shown[0]).write_text(TEXT, "utf-16")
+    finetune(monkeypatch, *shown, "--model", folder, "--length", 8, "--rate", 0.05)
     said = capsys.readouterr().out
     before, after = map(float, re.findall(r"loss \w+: ([\d.]+)", said))
     assert after < before / 2 and "Sample: " in said

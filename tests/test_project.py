@@ -1,11 +1,13 @@
 """The layout, the public names, the docs and the installed package."""
 
 import ast
+import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
-from support import run_page
+from support import commands_in, run_page
 
 import cellax as cx
 
@@ -30,12 +32,12 @@ def test_private_parts_of_jax_stay_in_one_file():
 
 
 @pytest.mark.parametrize("module", [cx, cx.nn, cx.util])
-def test_each_public_name_is_documented(module):
+def test_each_public_name_has_an_example_and_a_place_in_the_manual(module):
     manual = "".join(page.read_text() for page in PAGES)
     for name in module.__all__:
-        assert getattr(module, name).__doc__ and re.search(rf"`(cx\.|cellax\.)?{name}\b", manual), (
-            name
-        )
+        value = getattr(module, name)
+        assert inspect.ismodule(value) or re.search(rf"(?s)>>> .*\b{name}\b", value.__doc__), name
+        assert re.search(rf"`(cx\.|cellax\.)?{name}\b", manual), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -44,3 +46,20 @@ def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch
     run_page(page)
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_other_block_in_the_docs_is_a_command_that_a_test_or_ci_runs(page):
+    assert set(re.findall(r"^```(\w+)", page.read_text(), re.MULTILINE)) <= {"python", "sh"}
+    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for program, first, *rest in commands_in(page):
+        if program == "python":
+            assert f'arguments_in("docs/{page.name}", "{Path(first).name}")' in tests
+        elif program == "make":
+            assert re.search(rf"make {first}$", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+        else:
+            assert [program, first] == ["pip", "install"]
+            assert rest[0] in [".", *(f".[{extra}]" for extra in extras)]

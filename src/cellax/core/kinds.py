@@ -12,7 +12,12 @@ from cellax.core.numerics import type_text
 
 
 class Param(Cell):
-    """A cell that `grad(wrt=)` and `Optimizer` pick up."""
+    """A cell that `grad(wrt=)` and `Optimizer` pick up.
+
+    >>> w = cx.Param(3.0)
+    >>> print(cx.grad(lambda: w[...] ** 2, wrt={"w": w})()["w"])
+    6.0
+    """
 
 
 class State(Cell):
@@ -22,6 +27,11 @@ class State(Cell):
         value: The first value.
         rollback: If False, its writes land even when `atomic` refuses the step.
         merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
+
+    >>> seen = cx.State(0, merge="sum")
+    >>> cx.vmap(lambda row: seen.addupdate(1))(jnp.ones((4, 2)))
+    >>> print(seen[...])
+    4
     """
 
     _kind = refs.NO_GRADIENT

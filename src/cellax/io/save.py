@@ -22,6 +22,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Saves the cells of `tree` by path. Whatever happens, `path` is the old file or the new one.
 
     >>> cx.save("model.safetensors", {"w": cx.Param(1.0)})
+    >>> from safetensors.numpy import load_file
+    >>> load_file("model.safetensors")
+    {'w': array(1., dtype=float32)}
     """
     found = cells_for_file(tree, "save")
     if "__metadata__" in found:

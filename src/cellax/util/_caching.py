@@ -24,7 +24,12 @@ class _Call:
 
 
 def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
-    """As `functools.lru_cache`, but keyed on types at any depth, and on JAX's trace settings."""
+    """As `functools.lru_cache`, but keyed on types at any depth, and on JAX's trace settings.
+
+    >>> describe = cx.util.cache(max_size=8)(repr)
+    >>> print(describe((1,)), describe((1.0,)), describe((1,)), describe.cache_info().hits)
+    (1,) (1.0,) (1,) 1
+    """
     if callable(max_size):
         return cache()(max_size)
 
@@ -38,7 +43,12 @@ def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
 
 
 def memoize(f: Callable[..., Any]) -> Any:
-    """`cache` with no limit."""
+    """`cache` with no limit.
+
+    >>> zeros = cx.util.memoize(np.zeros)
+    >>> zeros(3) is zeros(3)
+    True
+    """
     return cache(None)(f)
 
 
@@ -46,6 +56,11 @@ class HashableFunction:
     """`f`, equal to another if the code, the defaults, the bound `self` and `closure` are.
 
     `closure` must hold whatever else `f` depends on.
+
+    >>> def scaler(gain):
+    ...     return cx.util.HashableFunction(lambda x: gain * x, closure=gain)
+    >>> scaler(2) == scaler(2), scaler(2) == scaler(3)
+    (True, False)
     """
 
     def __init__(self, f: Callable[..., Any], closure: Hashable) -> None:
@@ -66,7 +81,16 @@ class HashableFunction:
 
 
 def as_hashable_function(closure: Hashable) -> Callable[[Callable[..., Any]], HashableFunction]:
-    """`HashableFunction` as a decorator."""
+    """`HashableFunction` as a decorator.
+
+    >>> def scaler(gain):
+    ...     @cx.util.as_hashable_function(closure=gain)
+    ...     def scale(x):
+    ...         return gain * x
+    ...     return scale
+    >>> len({scaler(2), scaler(2)}), scaler(2)(5)
+    (1, 10)
+    """
     return lambda f: HashableFunction(f, closure)
 
 

@@ -13,7 +13,11 @@ def wraps(
     docstr: str | None = None,
     **fields: Any,
 ) -> Callable[[F], F]:
-    """`functools.wraps` with templates: `{fun}` and `{doc}` are the wrapped name and doc."""
+    """`functools.wraps` with templates: `{fun}` and `{doc}` are the wrapped name and doc.
+
+    >>> cx.util.wraps(sum, namestr="fast_{fun}")(lambda items: sum(items)).__name__
+    'fast_sum'
+    """
     name = getattr(getattr(wrapped, "func", wrapped), "__name__", type(wrapped).__name__)
     fields = {"fun": name, "doc": wrapped.__doc__ or "", **fields}
 
@@ -28,5 +32,9 @@ def wraps(
 
 
 def curry(f: Callable[..., Any]) -> Callable[..., Callable[..., Any]]:
-    """`curry(f)(*first)(*rest)` is `f(*first, *rest)`."""
+    """`curry(f)(*first)(*rest)` is `f(*first, *rest)`.
+
+    >>> cx.util.curry(pow)(2)(5)
+    32
+    """
     return wraps(f)(lambda *args, **kwargs: functools.partial(f, *args, **kwargs))

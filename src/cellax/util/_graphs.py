@@ -8,7 +8,14 @@ _DONE: Any = object()
 
 
 def toposort(end_nodes: Iterable[Any]) -> list[Any]:
-    """All nodes that `end_nodes` reach through `.parents`, each once and after its parents."""
+    """All nodes that `end_nodes` reach through `.parents`, each once and after its parents.
+
+    >>> from types import SimpleNamespace as Node
+    >>> a = Node(name="a", parents=[])
+    >>> b = Node(name="b", parents=[a])
+    >>> [node.name for node in cx.util.toposort([b, a])]
+    ['a', 'b']
+    """
     ordered: dict[int, Any] = {}
     # The nodes being visited, outermost first. No recursion, so a chain may be of any length.
     trail: dict[int, Any] = {}
@@ -29,7 +36,11 @@ def toposort(end_nodes: Iterable[Any]) -> list[Any]:
 
 
 class OrderedSet(MutableSet[T]):
-    """A set that iterates in the order of first insertion, so that traces are reproducible."""
+    """A set that iterates in the order of first insertion, so that traces are reproducible.
+
+    >>> cx.util.OrderedSet([3, 1, 3]) | {2}
+    OrderedSet([3, 1, 2])
+    """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._items = dict.fromkeys(items)

@@ -11,29 +11,49 @@ C = TypeVar("C")
 
 
 def safe_zip(*iterables: Iterable[Any]) -> list[tuple[Any, ...]]:
-    """`zip` as a list. Lengths that differ raise."""
+    """`zip` as a list. Lengths that differ raise.
+
+    >>> cx.util.safe_zip([1, 2], "ab")
+    [(1, 'a'), (2, 'b')]
+    """
     return list(zip(*iterables, strict=True))
 
 
 def safe_map(f: Callable[..., A], *iterables: Iterable[Any]) -> list[A]:
-    """`map` as a list. Lengths that differ raise before `f` is called."""
+    """`map` as a list. Lengths that differ raise before `f` is called.
+
+    >>> cx.util.safe_map(pow, [2, 3], [3, 2])
+    [8, 9]
+    """
     return list(itertools.starmap(f, safe_zip(*iterables)))
 
 
 def unzip2(pairs: Iterable[tuple[A, B]]) -> tuple[tuple[A, ...], tuple[B, ...]]:
-    """Two tuples from pairs, also from none."""
+    """Two tuples from pairs, also from none.
+
+    >>> cx.util.unzip2([(1, "a"), (2, "b")])
+    ((1, 2), ('a', 'b'))
+    """
     firsts, seconds = safe_zip(*pairs) or ((), ())
     return firsts, seconds
 
 
 def unzip3(triples: Iterable[tuple[A, B, C]]) -> tuple[tuple[A, ...], tuple[B, ...], tuple[C, ...]]:
-    """Three tuples from triples, also from none."""
+    """Three tuples from triples, also from none.
+
+    >>> cx.util.unzip3([(1, 2, 3), (4, 5, 6)])
+    ((1, 4), (2, 5), (3, 6))
+    """
     firsts, seconds, thirds = safe_zip(*triples) or ((), (), ())
     return firsts, seconds, thirds
 
 
 def subvals(items: Iterable[A], replacements: Iterable[tuple[int, A]]) -> tuple[A, ...]:
-    """`items` as a tuple, with each `(index, value)` of `replacements` put in."""
+    """`items` as a tuple, with each `(index, value)` of `replacements` put in.
+
+    >>> cx.util.subvals([1, 2, 3], [(0, 10), (2, 30)])
+    (10, 2, 30)
+    """
     result = list(items)
     for index, value in replacements:
         result[index] = value
@@ -41,7 +61,11 @@ def subvals(items: Iterable[A], replacements: Iterable[tuple[int, A]]) -> tuple[
 
 
 def split_list(items: Iterable[A], sizes: Iterable[int]) -> list[list[A]]:
-    """Lists of the given sizes, and one more with the rest."""
+    """Lists of the given sizes, and one more with the rest.
+
+    >>> cx.util.split_list(range(5), [1, 2])
+    [[0], [1, 2], [3, 4]]
+    """
     items, sizes = list(items), list(sizes)
     if min(sizes, default=0) < 0 or sum(sizes) > len(items):
         raise ValueError(f"Cannot take pieces of sizes {sizes} from {len(items)} items.")
@@ -52,7 +76,11 @@ def split_list(items: Iterable[A], sizes: Iterable[int]) -> list[list[A]]:
 
 
 def split_dict(mapping: Mapping[A, B], names: Iterable[A]) -> list[B]:
-    """The values in the order of `names`, which must be exactly the keys."""
+    """The values in the order of `names`, which must be exactly the keys.
+
+    >>> cx.util.split_dict({"a": 1, "b": 2}, ["b", "a"])
+    [2, 1]
+    """
     names = list(names)
     if len(names) != len(mapping) or set(names) != set(mapping):
         raise ValueError(f"The names {names} must be exactly the keys {list(mapping)}.")
@@ -60,7 +88,11 @@ def split_dict(mapping: Mapping[A, B], names: Iterable[A]) -> list[B]:
 
 
 def partition_list(flags: Iterable[Any], items: Iterable[A]) -> tuple[list[A], list[A]]:
-    """The items whose flag is false, and those whose flag is true."""
+    """The items whose flag is false, and those whose flag is true.
+
+    >>> cx.util.partition_list([True, False, True], [1, 2, 3])
+    ([2], [1, 3])
+    """
     pairs = safe_zip(flags, items)
     return [item for flag, item in pairs if not flag], [item for flag, item in pairs if flag]
 
@@ -68,7 +100,12 @@ def partition_list(flags: Iterable[Any], items: Iterable[A]) -> tuple[list[A], l
 def split_merge(
     predicate: Callable[[A], Any], items: Iterable[A]
 ) -> tuple[list[A], list[A], Callable[[Sequence[B], Sequence[B]], list[B]]]:
-    """The items for which `predicate` holds, the others, and a function that merges two such."""
+    """The items for which `predicate` holds, the others, and a function that merges two such.
+
+    >>> odd, even, merge = cx.util.split_merge(lambda n: n % 2, [1, 2, 3])
+    >>> merge([-n for n in odd], even)
+    [-1, 2, -3]
+    """
     items = list(items)
     flags = [bool(predicate(item)) for item in items]
     others, chosen = partition_list(flags, items)
@@ -86,21 +123,33 @@ def split_merge(
 
 
 def tuple_insert(items: tuple[A, ...], index: int, value: A) -> tuple[A, ...]:
-    """`items` with `value` at `index`, which runs from 0 to their number."""
+    """`items` with `value` at `index`, which runs from 0 to their number.
+
+    >>> cx.util.tuple_insert((2, 3), 1, 8)
+    (2, 8, 3)
+    """
     if not 0 <= index <= len(items):
         raise IndexError(f"Cannot insert at {index} into {len(items)} items.")
     return (*items[:index], value, *items[index:])
 
 
 def tuple_delete(items: tuple[A, ...], index: int) -> tuple[A, ...]:
-    """`items` without the one at `index`, which is not negative."""
+    """`items` without the one at `index`, which is not negative.
+
+    >>> cx.util.tuple_delete((2, 8, 3), 1)
+    (2, 3)
+    """
     if not 0 <= index < len(items):
         raise IndexError(f"Cannot delete at {index} from {len(items)} items.")
     return (*items[:index], *items[index + 1 :])
 
 
 def canonicalize_axis(axis: SupportsIndex, ndim: int) -> int:
-    """`axis`, counted from the front."""
+    """`axis`, counted from the front.
+
+    >>> cx.util.canonicalize_axis(-1, 3)
+    2
+    """
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of bounds for an array of dimension {ndim}.")
@@ -108,5 +157,9 @@ def canonicalize_axis(axis: SupportsIndex, ndim: int) -> int:
 
 
 def ceil_of_ratio(x: int, y: int) -> int:
-    """`x / y` rounded up, exactly."""
+    """`x / y` rounded up, exactly.
+
+    >>> cx.util.ceil_of_ratio(7, 2)
+    4
+    """
     return -(-x // y)
