@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from learners import NnxNetwork, forward, problem
 from table import Row
-from timing import check_same, race
+from timing import Times, check_same, race
 
 import cellax as cx
 
@@ -71,14 +71,23 @@ def eager_call() -> Iterator[Row]:
     yield race(runs, calls=10).row("An eager call that reads each `Param` itself", "Flax NNX")
 
 
-def importing() -> Iterator[Row]:
-    def python(code: str) -> int:
-        return subprocess.run([sys.executable, "-c", code], check=True).returncode
+_IMPORTS = """
+from time import perf_counter as now
+start = now()
+import jax, optax
+theirs = now() - start
+import cellax
+print(now() - start, theirs)
+"""
 
+
+def importing() -> Iterator[Row]:
+    """cellax imports both, so each fresh process gives both times."""
     compileall.compile_dir(Path(cx.__file__).parent, quiet=1)  # As pip does for the others.
-    codes = {"cellax": "import cellax", "`import jax, optax`": "import jax, optax"}
-    times = race({name: functools.partial(python, code) for name, code in codes.items()}, 1, 15)
-    yield times.row("`import cellax`", "`import jax, optax`", 1.1)
+    outputs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]) for _ in range(11)]
+    ours, theirs = ([float(output.split()[i]) for output in outputs] for i in (0, 1))
+    other = "`import jax, optax`"
+    yield Times({"cellax": ours, other: theirs}).row("`import cellax`", other, 1.1)
 
 
 BENCHMARKS = [building, eager_call, importing]

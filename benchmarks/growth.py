@@ -1,7 +1,9 @@
 """How cost grows with the size of the work, and that memory does not grow with time."""
 
+import ctypes
 import functools
 import gc
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,6 +99,8 @@ def _growth(run: Run, count: int) -> int:
         for _ in range(count):
             jax.block_until_ready(run())
         gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # It holds on to freed memory unless asked.
+            ctypes.CDLL(None).malloc_trim(0)
         sizes.append(psutil.Process().memory_info().rss)
     return max(sizes[1] - sizes[0], 0)
 

@@ -14,7 +14,7 @@ RATE = 0.02
 def _step(work: str, width: int, depth: int, calls: int, goal: float, ahead: bool) -> Iterator[Row]:
     steps = {name: make(*problem(width, depth), RATE) for name, make in LEARNERS.items()}
     check_same({name: [step() for _ in range(3)] for name, step in steps.items()}, 1e-3)
-    times = race(steps, calls, rounds=101)
+    times = race(steps, calls, rounds=201 if width > 32 else 101)
     yield times.row(work, "JAX by hand", goal)
     yield from (times.row(work, peer, 1 if ahead else None) for peer in PEERS)
 

@@ -77,6 +77,7 @@ def write(rows: Sequence[Row], machine: str, folder: Path) -> None:
 
 def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and only the last step needs it.
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(10, 1.4 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
@@ -89,6 +90,7 @@ def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     labels = [f"{row.work}, against {row.other}".replace("`", "") for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.set(xscale="log", ylim=(len(rows), -1))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel(
