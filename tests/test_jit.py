@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 from jax.extend.core import JaxprEqn
 from samples import Dense, Noisy, X, build
-from support import assert_close, bytes_of, compiles, normal
+from support import Bag, assert_close, bytes_of, compiles, normal
 
 import cellax as cx
 from cellax.core import executable, private_jax
@@ -381,3 +381,18 @@ def test_steps_and_dropped_models_leave_no_programs_or_arrays_behind():
     for steps in [1000, *[1] * 10]:
         train(steps)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
+
+
+def test_calls_that_differ_only_in_their_kind_of_argument_keep_apart():
+    def add(model, x):
+        model.total.addupdate(x)
+
+    step, models = cx.jit(add), [Bag(total=cx.State(0.0)) for _ in range(2)]
+    ones = [jnp.ones(()), np.ones((), np.float32), 1.0, jnp.asarray(1.0), jnp.ones((), int)]
+    for x in ones * 2:
+        step(models[0], x)
+        step(models[1], x=2 * x)
+        jax.jit(step)(models[1], x)
+        with jax.disable_jit():
+            step(models[0], x)
+    assert [model.total[...] for model in models] == [20, 30]

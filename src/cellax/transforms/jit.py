@@ -130,7 +130,19 @@ class _Jit(Transformed):
         return {**super().__getstate__(), "_trace_count": 0, "_last_summary": {}}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # This is the hot path: no Python here may grow with the number of cells in a module.
+        # Most calls pass only a module and arrays, for which this is the key that `_call` makes.
+        # For any other argument it finds nothing, since the `id` in a key is of a live object.
+        if not kwargs:
+            owner = args[0] if args and isinstance(args[0], Composite) else self
+            types = [x.aval if type(x) is ConcreteArray else id(x) for x in args]
+            trace = owner._cx_memo.get((id(self), None, circumstances(), *types))
+            if trace is not None and trace.executable is not None and is_eager():
+                arrays = [x for x in args if type(x) is ConcreteArray]
+                return trace.rebuild(trace.executable(arrays))
+        return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # No Python here may grow with the number of cells in a module.
         if jit_is_disabled():
             return self._fn(*args, **kwargs)
         if self._has_static:
