@@ -152,6 +152,7 @@ class DirectCall:
     def fits(self, arrays: Sequence[Any], first: int) -> bool:
         """Whether arrays of the right types lie as the inputs from `first` on must."""
         for i, array in enumerate(arrays, first):
+            # Deletion comes first: to ask a deleted array for its layout crashes JAX 0.10.
             if type(array) is not ConcreteArray or array.is_deleted():
                 return False
             if array._sharding is not self._shardings[i]:
