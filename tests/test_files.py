@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
-from every_class import Everything, filled
+from release.every_class import Everything, filled
 from samples import SAMPLES, Deep, Noisy, X, build
 from support import Bag, assert_close, bytes_of, state_of
 
@@ -34,7 +34,7 @@ def foreign(path, arrays, **metadata):
 
 def test_format_1_opens_for_good():
     tree = Everything()
-    assert cx.load(Path(__file__).parent / "data/format_1.safetensors", tree) == ([], [])
+    assert cx.load(Path(__file__).parent / "release/format_1.safetensors", tree) == ([], [])
     assert bytes_of(tree) == bytes_of(filled(Everything()))
 
 

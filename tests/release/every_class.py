@@ -1,4 +1,4 @@
-"""Every class of ours. `data/format_1.safetensors` holds `filled(Everything())`, for good."""
+"""Every class of ours. `format_1.safetensors` holds `filled(Everything())`, for good."""
 
 import zlib
 
@@ -41,3 +41,11 @@ def value_for(path, cell):
 def filled(tree):
     cx.write(tree, {path: value_for(path, cell) for path, cell in cx.cells(tree).items()})
     return tree
+
+
+def picklable():
+    """All but the optimisers, which hold closures. `pickled.pickle` holds this, for good."""
+    tree = {name: part for name, part in vars(Everything()).items() if name not in ("opt", "apart")}
+    tree["cells"] = [cx.Cell(0.0), cx.Param(0.0), cx.State(0, rollback=False, merge="sum")]
+    tree["levels"] = cx.LayerScan(lambda: cx.nn.LayerNorm(2), 3, remat=1)
+    return filled(tree)

@@ -1,0 +1,33 @@
+"""The public signatures as plain data. `signatures.json` holds those of the first release."""
+
+import inspect
+
+import cellax as cx
+
+SPECIAL = ("__call__", "__getitem__", "__setitem__", "__len__", "__iter__", "__array__")
+
+
+def public_objects():
+    for module in cx, cx.nn, cx.util:
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not inspect.ismodule(value):
+                yield f"{module.__name__}.{name}", value
+            for member, attribute in inspect.getmembers(value) if inspect.isclass(value) else ():
+                is_method = inspect.isroutine(attribute) or isinstance(attribute, property)
+                if is_method and (not member.startswith("_") or member in SPECIAL):
+                    yield f"{module.__name__}.{name}.{member}", attribute
+
+
+def parameters(value):
+    """`[name, kind, default]` for each parameter, or None for a property."""
+    if isinstance(value, property):
+        return None
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(value).parameters.values()
+    ]
+
+
+def signatures():
+    return {name: parameters(value) for name, value in public_objects()}
