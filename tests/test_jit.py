@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
+from jax.experimental.layout import Format, Layout
 from jax.extend.core import JaxprEqn
 from samples import Dense, Noisy, X, build
 from support import Bag, assert_close, bytes_of, compiles, normal
@@ -396,3 +397,16 @@ def test_calls_that_differ_only_in_their_kind_of_argument_keep_apart():
         with jax.disable_jit():
             step(models[0], x)
     assert [model.total[...] for model in models] == [20, 30]
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_an_argument_means_the_same_in_any_layout(order):
+    plain, gain = jnp.asarray(np.arange(6, dtype="f4").reshape(2, 3)), cx.Param(1.0)
+    forms = [plain, jax.device_put(plain, Format(Layout((1, 0)), plain.sharding))]
+    scale = cx.jit(lambda x: gain[...] * x + order[0] * 0)
+    for x in (forms[i] for i in order * 2):
+        assert scale(x).tolist() == plain.tolist()
+        for cell in cx.State(x), cx.State(plain):
+            cell[...] = x
+            assert cx.jit(lambda c: c[...] + 0)(cell).tolist() == plain.tolist()
+        assert cx.jit(lambda c: c[...] + 0)(cx.State(x)).tolist() == plain.tolist()

@@ -159,7 +159,7 @@ class DirectCall:
                 if array._sharding != self._shardings[i]:
                     return False
                 self._shardings[i] = array._sharding  # The next one is likely to have this too.
-            if array._committed and array._pjrt_layout != self._layouts[i]:
+            if array._pjrt_layout != self._layouts[i]:
                 return False
         return True
 
