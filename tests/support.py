@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cellax as cx
-from cellax.core import private_jax
+from cellax.private_jax.direct_call import direct_calls_work
 
 _compiles = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -21,7 +21,7 @@ jax.monitoring.register_event_duration_secs_listener(
 @contextlib.contextmanager
 def compiles():
     """Yields a list that ends up with one entry for each XLA compilation in the block."""
-    private_jax._direct_calls_work()  # This check compiles, once in a process.
+    direct_calls_work()  # This check compiles, once in a process.
     start, seen = len(_compiles), []
     yield seen
     seen.extend(_compiles[start:])

@@ -9,7 +9,6 @@ from jax import lax
 from support import Bag, assert_close, normal
 
 import cellax as cx
-from cellax.core import private_jax
 
 TRANSFORMS = pytest.mark.parametrize(
     "transform",
@@ -172,10 +171,3 @@ def test_jax_vmap_over_a_write_raises():
         with pytest.raises(Exception, match="unbatched array reference"):
             jax.vmap(draw)(jnp.ones(2))
     assert rng() == cx.Rng(0)()
-
-
-@pytest.mark.parametrize("part", ["buffer_slot", "scan_counts", "text_tells_all", "trace_settings"])
-def test_a_changed_private_part_of_jax_is_reported(monkeypatch, part):
-    monkeypatch.setattr(private_jax, part, lambda *_: None)
-    with pytest.raises(RuntimeError, match=r"tested with: 0\.10\.2"):
-        private_jax.verify.__wrapped__()

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
-from jax.experimental.layout import Format, Layout
 from jax.extend.core import JaxprEqn
 from samples import Dense, Noisy, X, build
 from support import Bag, assert_close, bytes_of, compiles, normal
 
 import cellax as cx
-from cellax.core import executable, private_jax
+from cellax.private_jax import direct_call, internals
+from cellax.runtime import executable
 
 
 class Counter(cx.Module):
@@ -260,9 +260,7 @@ def test_dropped_models_are_freed_without_the_collector():
     step(keeper, m, w), counter.add()
     gc.collect()
     refs = [weakref.ref(x) for x in (m, m.linear.weight, w, counter, counter.count)]
-    buffers = [
-        weakref.ref(private_jax.held_array(c._ref)) for c in (m.linear.weight, counter.count)
-    ]
+    buffers = [weakref.ref(internals.held_array(c._ref)) for c in (m.linear.weight, counter.count)]
     gc.disable()
     try:
         del m, w, counter
@@ -362,7 +360,7 @@ def test_a_plain_step_is_called_directly_and_gives_the_same_if_it_cannot_be(monk
         executable.Executable, "_run_directly", lambda *a: calls.append(1) or run(*a)
     )
     assert totals(4.0) == [0.25, 1.25, 2.25] and len(calls) == 3
-    monkeypatch.setattr(private_jax, "_direct_calls_work", lambda: False)
+    monkeypatch.setattr(direct_call, "direct_calls_work", lambda: False)
     assert totals(8.0) == [0.125, 1.125, 2.125] and len(calls) == 3
 
 

@@ -7,7 +7,8 @@ import hypothesis
 import pytest
 from oracle import programs, running
 
-from cellax.core import boundary, refs
+from cellax.core import refs
+from cellax.program import trace
 
 COUNT = int(os.environ.get("CELLAX_PROGRAMS", "200"))
 SEEDS = range(max(2, COUNT // 500))
@@ -62,7 +63,7 @@ def test_programs_that_the_search_has_found(case):
 
 @pytest.mark.parametrize("fault", ["doubled write", "dropped write", "reused key"])
 def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
-    right = boundary.Program.__call__
+    right = trace.Program.__call__
 
     def wrong(program, state, arrays):
         outputs, new = right(program, state, arrays)
@@ -73,6 +74,6 @@ def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
         spared = refs.Use.DRAW if fault == "reused key" else refs.Use.WRITE | refs.Use.ADD
         return outputs, [state[i] if program.uses[i] & spared else x for i, x in changes.items()]
 
-    monkeypatch.setattr(boundary.Program, "__call__", wrong)
+    monkeypatch.setattr(trace.Program, "__call__", wrong)
     with pytest.raises(AssertionError):
         search(0, 300, phases=[hypothesis.Phase.generate])

@@ -12,23 +12,44 @@ from support import commands_in, run_page
 import cellax as cx
 
 ROOT = Path(__file__).parent.parent
-SOURCES = sorted((ROOT / "src/cellax").glob("*/*.py"))
+SOURCES = sorted((ROOT / "src/cellax").glob("*/**/*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LEVELS = {"core": 0, "trees": 1, "util": 1, "transforms": 2, "nn": 3, "io": 3, "train": 4}
+LEVELS = "private_jax < core < util program < runtime < trees < transforms < nn io debug < train"
+LEVEL_OF = {name: i for i, level in enumerate(LEVELS.split("<")) for name in level.split()}
+
+
+def package_of(source):
+    return source.relative_to(ROOT / "src/cellax").parts[0]
+
+
+def nodes_in(source, kind):
+    return [node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, kind)]
 
 
 def test_imports_run_downwards():
     for source in SOURCES:
-        own = source.parent.name
-        for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("cellax"):
+        own = package_of(source)
+        for node in nodes_in(source, ast.ImportFrom):
+            if node.module.startswith("cellax"):
                 other = node.module.split(".")[1]
-                assert other == own or LEVELS[other] < LEVELS[own], (source, node.module)
+                assert other == own or LEVEL_OF[other] < LEVEL_OF[own], (source, node.module)
 
 
-def test_private_parts_of_jax_stay_in_one_file():
+def test_private_parts_of_jax_stay_in_one_package():
     private = re.compile(r"jax\._src|\._refs\._buf|\._replace_with|\._lowering|\._base_array")
-    assert [s.name for s in SOURCES if private.search(s.read_text())] == ["private_jax.py"]
+    assert {package_of(s) for s in SOURCES if private.search(s.read_text())} == {"private_jax"}
+
+
+def test_only_the_core_reaches_into_a_cell():
+    cell = cx.State(0)
+    private = {name for name in dir(cell) if re.match("_[a-z]", name)} - set(dir(cx.Module))
+    assert {"_ref", "_merge", "_describe"} <= private
+    for source in (source for source in SOURCES if package_of(source) != "core"):
+        for node in nodes_in(source, ast.Attribute):
+            assert node.attr not in private or ast.unparse(node.value) == "self", (
+                source,
+                node.attr,
+            )
 
 
 @pytest.mark.parametrize("module", [cx, cx.nn, cx.util])

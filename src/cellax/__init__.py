@@ -1,8 +1,11 @@
 """Mutable state for JAX training code. Only the names here, in `nn` and in `util` are public."""
 
+import sys as _sys
+
 from cellax import nn, util
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
+from cellax.debug.inspect import inspect
 from cellax.io.load import load
 from cellax.io.save import save
 from cellax.train.guards import apply_if_finite, conditionally_mask, conditionally_transform
@@ -10,22 +13,23 @@ from cellax.train.normalize import Normalize
 from cellax.train.optimizer import Optimizer
 from cellax.train.slow_model import SlowModel
 from cellax.transforms.atomic import atomic
-from cellax.transforms.checkpoint import checkpoint
-from cellax.transforms.grad import grad, value_and_grad
-from cellax.transforms.inspect import inspect
+from cellax.transforms.autodiff.checkpoint import checkpoint
+from cellax.transforms.autodiff.grad import grad, value_and_grad
+from cellax.transforms.autodiff.jacobians import hessian, jacfwd, jacrev, jvp, vjp
 from cellax.transforms.jit import jit
 from cellax.transforms.layer_scan import LayerScan
-from cellax.transforms.lmap import lmap
+from cellax.transforms.loops.scan import scan
+from cellax.transforms.maps.lmap import lmap
+from cellax.transforms.maps.shard_map import shard_map
+from cellax.transforms.maps.smap import smap
+from cellax.transforms.maps.vmap import vmap
 from cellax.transforms.pure import pure
-from cellax.transforms.scan import scan
-from cellax.transforms.shard import create_sharded, shard
-from cellax.transforms.shard_map import shard_map
-from cellax.transforms.smap import smap
-from cellax.transforms.vmap import vmap
 from cellax.trees.module import Module
+from cellax.trees.paths import cells
 from cellax.trees.replace import replace
+from cellax.trees.shard import create_sharded, shard
 from cellax.trees.stack import Stack
-from cellax.trees.tree import cells, read, wrap, write
+from cellax.trees.values import read, wrap, write
 
 __all__ = [
     "Cell",
@@ -46,8 +50,12 @@ __all__ = [
     "conditionally_transform",
     "create_sharded",
     "grad",
+    "hessian",
     "inspect",
+    "jacfwd",
+    "jacrev",
     "jit",
+    "jvp",
     "lmap",
     "load",
     "nn",
@@ -61,7 +69,13 @@ __all__ = [
     "smap",
     "util",
     "value_and_grad",
+    "vjp",
     "vmap",
     "wrap",
     "write",
 ]
+
+# Pickles, and the repr of a class, then name the public path.
+for _module in _sys.modules[__name__], nn, util:
+    for _name in set(_module.__all__) - {"nn", "util"}:
+        getattr(_module, _name).__module__ = _module.__name__

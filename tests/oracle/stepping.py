@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from cellax.core.private_jax import bind, scan_counts
+from cellax.private_jax.internals import bind, scan_counts
 
 
 def evaluate(closed, inputs):

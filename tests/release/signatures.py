@@ -24,9 +24,15 @@ def parameters(value):
     if isinstance(value, property):
         return None
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [p.name, p.kind.name, _text(p.default)]
         for p in inspect.signature(value).parameters.values()
     ]
+
+
+def _text(default):
+    if default is inspect.Parameter.empty:
+        return None
+    return default.__name__ if inspect.isclass(default) else repr(default)
 
 
 def signatures():

@@ -1,1 +1,1 @@
-"""Cells, and the boundary that turns code over cells into pure programs."""
+"""Cells, and the protocol through which the rest of the package uses them."""

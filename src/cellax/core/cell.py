@@ -3,25 +3,29 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, numerics, placement, private_jax, refs, views
+from cellax.core import indexing, numerics, refs
 from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
+from cellax.core.placeholders import placeholder
 from cellax.core.scope import current, serials
+from cellax.core.types import Aval, DType, Index
+from cellax.private_jax import internals
 
 CUSTOM_RULE_REMEDY = (
     "JAX would drop the custom rule or misplace the access. Read the cell outside the function "
-    "and pass its value in; write to it outside too."
+    "and pass its value in; write to it outside too. For a model in a solver, give the solver "
+    "cx.read(model), taken inside the loss."
 )
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_views")
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_placeholders")
 
 
 class Cell(Opaque):
@@ -34,17 +38,18 @@ class Cell(Opaque):
     [1. 3. 1.]
     """
 
+    # Outside `core`, only `protocol` touches these. Pickles hold their names.
     _kind: str | None = None
     _merge: str | None = None
     _rollback = True
     _name: str | None = None
-    # For each leading axis that a Stack gave it: how many parts of its path lie within a member.
     _member_depths: tuple[int, ...] = ()
-    _ref: refs.Ref | None
-    _aval: Any
+    _ref: jax.Ref | None
+    _aval: Aval
     _ended: str
+    _view_classes: ClassVar[dict[str, Callable[..., "Cell"]]] = {}
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._site = _caller()
         self._bind(refs.create(self._to_array(value, None), self._kind))
 
@@ -53,7 +58,7 @@ class Cell(Opaque):
         return self._aval.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self._aval.dtype
 
     @property
@@ -70,65 +75,65 @@ class Cell(Opaque):
         has_only_a_type = numerics.is_traced(ref) or current.varying
         return jax.typeof(ref).sharding if has_only_a_type else ref.sharding
 
-    def get(self, idx: Any = ...) -> jax.Array:
+    def get(self, idx: Index = ...) -> jax.Array:
         """The value at `idx`. Later writes do not change it."""
         ref = self._live_ref()
         if idx is ...:
             return refs.load(ref)
-        indexing.check_bounds(idx, self.shape, self)
+        indexing.check_bounds(idx, ref)
         with self._named_in_errors("reading"):
             if not refs.is_direct(ref):
                 return refs.load(ref)[idx]
-            with refs.turn([ref]):
+            with refs.locked([ref]):
                 # Copy only the part: `jnp` may return the array itself for a trivial index.
                 return refs.held(ref)[idx].copy()
 
-    def set(self, value: Any, idx: Any = ...) -> None:
+    def set(self, value: object, idx: Index = ...) -> None:
         """Writes `value` at `idx`, broadcast and cast to the cell's dtype."""
         if idx is ...:
             refs.store(self._live_ref(), self._conform(value))
         else:
             self._update(value, idx, "set")
 
-    def swap(self, value: Any, idx: Any = ...) -> jax.Array:
+    def swap(self, value: object, idx: Index = ...) -> jax.Array:
         """Writes `value` at `idx` and returns what was there."""
-        with refs.turn([self._live_ref()]):
+        with refs.locked([self._live_ref()]):
             old = self.get(idx)
             self.set(value, idx)
         return old
 
-    def addupdate(self, value: Any, idx: Any = ...) -> None:
+    def addupdate(self, value: object, idx: Index = ...) -> None:
         """Adds `value` at `idx`. An index that repeats gets every one of its values."""
         self._update(self._conform(value) if idx is ... else value, idx, "add")
 
-    def __getitem__(self, idx: Any) -> jax.Array:
+    def __getitem__(self, idx: Index) -> jax.Array:
         return self.get(idx)
 
-    def __setitem__(self, idx: Any, value: Any) -> None:
+    def __setitem__(self, idx: Index, value: object) -> None:
         self.set(value, idx)
 
-    def _update(self, value: Any, idx: Any, method: str) -> None:
+    def _update(self, value: object, idx: Index, method: str) -> None:
         ref = self._live_ref()
-        indexing.check_bounds(idx, self.shape, self)
-        value = self._to_array(value, self._aval.dtype)
-        with self._named_in_errors("writing"), refs.turn([ref]):
-            indexing.update(ref, idx, value, method)
+        indexing.check_bounds(idx, ref)
+        array = self._to_array(value, self.dtype)
+        with self._named_in_errors("writing"), refs.locked([ref]):
+            indexing.update(ref, idx, array, method)
 
-    def _conform(self, value: Any) -> jax.Array:
+    def _conform(self, value: object) -> jax.Array:
         """`value` with the cell's shape and dtype."""
-        value = self._to_array(value, self._aval.dtype)
-        if value.shape == self.shape:
-            refs.check_spread(self._live_ref(), value)
-            return value
+        array = self._to_array(value, self.dtype)
+        if array.shape == self.shape:
+            refs.check_spread(self._live_ref(), array)
+            return array
         try:
-            return jnp.broadcast_to(value, self.shape)
+            return jnp.broadcast_to(array, self.shape)
         except ValueError:
             raise ValueError(
-                f"Cannot write a value of shape {value.shape} to {self._describe()}, which has "
+                f"Cannot write a value of shape {array.shape} to {self._describe()}, which has "
                 f"shape {self.shape}. Write to a part with cell[index] = value, or make a new cell."
             ) from None
 
-    def _to_array(self, value: Any, dtype: Any) -> jax.Array:
+    def _to_array(self, value: Any, dtype: DType | None) -> jax.Array:
         """`value` as a strongly typed array that shares no memory with NumPy."""
         if isinstance(value, Cell):
             value._refuse(f"as the value of {self._describe()}")
@@ -167,22 +172,19 @@ class Cell(Opaque):
             error.add_note(f"This happened while {action} {self._describe()}.")
             raise
 
-    def _label(self) -> str:
-        return self._name or type(self).__name__
-
     def _describe(self) -> str:
-        return f"{self._label()} (created at {self._site})"
+        return f"{self._name or type(self).__name__} (created at {self._site})"
 
-    def _bind(self, ref: refs.Ref, *, stand_in: bool = False) -> None:
+    def _bind(self, ref: jax.Ref, *, stand_in: bool = False) -> None:
         self._ref, self._aval, self._serial = ref, jax.typeof(ref).inner_aval, next(serials)
-        self._views: dict[Any, refs.Ref] = {}
+        self._placeholders: dict[Hashable, jax.Ref] = {}
         refs.owners[id(ref)] = self
         if current.scope is not None and stand_in:
             current.scope.stand_ins.append(self)
         elif current.scope is not None and numerics.is_traced(ref):
-            current.scope.born.add(self)
+            current.scope.local_cells.add(self)
 
-    def _like(self, ref: refs.Ref, *, stand_in: bool = False) -> Self:
+    def _like(self, ref: jax.Ref, *, stand_in: bool = False) -> Self:
         """A cell of the same class, name and options, around another ref."""
         twin = object.__new__(type(self))
         vars(twin).update(self._options())
@@ -193,34 +195,24 @@ class Cell(Opaque):
     def _holding(self, value: jax.Array) -> Self:
         return self._like(refs.create(value, self._kind))
 
-    def _beside(self, value: Any) -> jax.Array:
-        """`value`, on the devices where a cell that goes with this one belongs."""
-        value = jnp.asarray(value)
-        if not refs.is_direct(self._live_ref()):
-            return value
-        return placement.place(value, placement.following(self.sharding, self.shape, value.shape))
-
-    def _member_path(self, path: str, index: tuple[int, ...]) -> str:
-        """The path that one member's cell would have if the stacks were lists."""
-        parts = path.split(".") if path else []
-        for number, depth in reversed(list(zip(index, self._member_depths, strict=True))):
-            parts.insert(max(len(path.split(".")) - depth, 0) if path else 0, str(number))
-        return ".".join(parts)
+    def _view(self, class_name: str, *settings: object) -> "Cell":
+        """How a pickle makes a view of this cell."""
+        return self._view_classes[class_name](self, *settings)
 
     def _options(self) -> dict[str, Any]:
         return {name: v for name, v in attributes(self).items() if name not in _NOT_COPIED}
 
-    def _retire(self, reason: str) -> None:
+    def _invalidate(self, reason: str) -> None:
         ref, self._ref = self._ref, None
         if ref is not None:
             self._ended = reason
-            for known in (ref, *self._views.values()):
+            for known in (ref, *self._placeholders.values()):
                 refs.owners.pop(id(known), None)
             if not numerics.is_traced(ref):
                 # A trace that JAX has cached must fail too, not write to a forgotten buffer.
-                private_jax.held_array(ref).delete()
+                internals.held_array(ref).delete()
 
-    def _live_ref(self) -> refs.Ref:
+    def _live_ref(self) -> jax.Ref:
         if self._ref is None:
             raise RuntimeError(f"{self._describe()} {self._ended}.")
         if current.differentiating:
@@ -228,22 +220,21 @@ class Cell(Opaque):
                 f"A custom derivative rule or a callback uses {self._describe()}. "
                 f"{CUSTOM_RULE_REMEDY}"
             )
-        if current.varying and self._serial < current.viewed_before:
-            return views.view(self, current.varying(self))
+        if current.varying and self._serial < current.mesh_serial:
+            return placeholder(self, self._ref, current.varying(self))
         return self._ref
 
     @property
     def _may_differ(self) -> bool:
-        """Whether the members of a map may each write their own value to it."""
         return self._merge is not None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type_text(self)})"
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError(f"{self._describe()} never shares its memory. Leave out copy=False.")
-        if not private_jax.is_eager():
+        if not internals.is_eager():
             self._refuse("as a NumPy array inside a transform")
         return np.array(self.get(), dtype)
 
@@ -279,7 +270,7 @@ class Cell(Opaque):
     __array_ufunc__ = None  # Sends `ndarray @ cell` to our error, not through `__array__`.
 
 
-def _refusal(how: str, *fix: str) -> Any:
+def _refusal(how: str, *fix: str) -> Callable[..., NoReturn]:
     return lambda self, *_: self._refuse(how, *fix)
 
 
@@ -297,6 +288,6 @@ for _op in _OTHERS.split():
 def _caller() -> str:
     """The nearest line outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,16 +1,18 @@
 """Indexing of a cell's value: that of `jnp`, but a Python integer must be in range."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from cellax.core import numerics, private_jax, refs
-from cellax.core.skeleton import split
+from cellax.core import numerics, refs
+from cellax.core.types import Arrays, Index
+from cellax.private_jax import internals
 
 
-def check_bounds(index: Any, shape: tuple[int, ...], cell: Any) -> None:
+def check_bounds(index: Index, ref: jax.Ref) -> None:
+    shape = ref.shape
     entries = index if isinstance(index, tuple) else (index,)
     widths = [_axes_consumed(entry) for entry in entries]
     axis = 0
@@ -19,17 +21,17 @@ def check_bounds(index: Any, shape: tuple[int, ...], cell: Any) -> None:
             width = max(len(shape) - sum(widths), 0)
         elif _is_integer(entry) and axis < len(shape) and not -shape[axis] <= entry < shape[axis]:
             raise IndexError(
-                f"Index {entry} is out of range for axis {axis} of {cell._describe()}, "
+                f"Index {entry} is out of range for axis {axis} of {refs.describe(ref)}, "
                 f"which has shape {shape}."
             )
         axis += width
 
 
-def _is_integer(entry: Any) -> bool:
+def _is_integer(entry: Index) -> bool:
     return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
 
 
-def _axes_consumed(entry: Any) -> int:
+def _axes_consumed(entry: Index) -> int:
     if entry is None or entry is ... or isinstance(entry, bool):
         return 0
     if isinstance(entry, list) and not any(map(numerics.is_traced, jax.tree.leaves(entry))):
@@ -37,7 +39,7 @@ def _axes_consumed(entry: Any) -> int:
     return entry.ndim if numerics.is_array(entry) and entry.dtype == bool else 1
 
 
-def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
+def update(ref: jax.Ref, index: Index, value: jax.Array, method: str) -> None:
     """`ref[index] = value` if `method` is "set", or `ref[index] += value` if it is "add"."""
     entries = index if isinstance(index, tuple) else (index,)
     if refs.is_direct(ref) and all(map(_keeps_shapes_static, entries)):
@@ -51,7 +53,7 @@ def update(ref: refs.Ref, index: Any, value: jax.Array, method: str) -> None:
         refs.store(ref, new)
 
 
-def _keeps_shapes_static(entry: Any) -> bool:
+def _keeps_shapes_static(entry: Index) -> bool:
     if isinstance(entry, slice):
         return entry.start is None and entry.stop is None and entry.step is None
     is_positions = numerics.is_array(entry) and np.issubdtype(entry.dtype, np.integer)
@@ -59,7 +61,7 @@ def _keeps_shapes_static(entry: Any) -> bool:
 
 
 def _update_in_place(
-    ref: refs.Ref, entries: tuple[Any, ...], value: jax.Array, method: str
+    ref: jax.Ref, entries: tuple[Index, ...], value: jax.Array, method: str
 ) -> None:
     """Outside `jit`, filling a replay buffer row by row must not copy it each time."""
     held = refs.held(ref)
@@ -68,13 +70,15 @@ def _update_in_place(
     )
     positions = [entry for entry, kind in zip(entries, pattern, strict=True) if kind == "i"]
     positions = [np.array(p) if isinstance(p, np.ndarray) else p for p in positions]
-    donate = not private_jax.checks_values()
+    donate = not internals.checks_values()
     refs.adopt([ref], [_updater(pattern, method, held.sharding, donate)(held, positions, value)])
 
 
 @functools.lru_cache(maxsize=256)
-def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool) -> Any:
-    def update_cell(old: jax.Array, positions: list[Any], value: jax.Array) -> jax.Array:
+def _updater(
+    pattern: tuple[Index, ...], method: str, sharding: jax.sharding.Sharding, donate: bool
+) -> Callable[..., jax.Array]:
+    def update_cell(old: jax.Array, positions: Arrays, value: jax.Array) -> jax.Array:
         remaining = iter(positions)
         index = tuple(
             next(remaining) if k == "i" else slice(None) if k == ":" else k for k in pattern
@@ -84,14 +88,16 @@ def _updater(pattern: tuple[Any, ...], method: str, sharding: Any, donate: bool)
     return jax.jit(update_cell, donate_argnums=(0,) if donate else (), out_shardings=sharding)
 
 
-def _updated(old: jax.Array, index: Any, value: jax.Array, method: str) -> jax.Array:
+def _updated(old: jax.Array, index: Index, value: jax.Array, method: str) -> jax.Array:
     if not numerics.is_explicit(jax.typeof(old)):
         return getattr(old.at[index], method)(value)
     # On explicit axes JAX will not guess where a scatter's result lies. It stays where it was.
-    positions, skeleton = split(
-        index, lambda entry: isinstance(entry, jax.Array) and entry.dtype != bool
-    )
-    return jax.sharding.auto_axes(
-        lambda old, positions, value: getattr(old.at[skeleton.fill(positions)], method)(value),
-        out_sharding=jax.typeof(old).sharding,
-    )(old, positions, value)
+    entries = index if isinstance(index, tuple) else (index,)
+    arrays = {i: e for i, e in enumerate(entries) if isinstance(e, jax.Array) and e.dtype != bool}
+
+    def scatter(old: jax.Array, arrays: dict[int, jax.Array], value: jax.Array) -> jax.Array:
+        at = old.at[tuple(arrays.get(i, entry) for i, entry in enumerate(entries))]
+        return getattr(at, method)(value)
+
+    sharding = jax.typeof(old).sharding
+    return jax.sharding.auto_axes(scatter, out_sharding=sharding)(old, arrays, value)

@@ -5,10 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.numerics import type_text
+from cellax.core.types import DType
+from cellax.core.view import View
 
 
 class Param(Cell):
@@ -36,7 +39,7 @@ class State(Cell):
 
     _kind = refs.NO_GRADIENT
 
-    def __init__(self, value: Any, *, rollback: bool = True, merge: str | None = None) -> None:
+    def __init__(self, value: object, *, rollback: bool = True, merge: str | None = None) -> None:
         if merge not in (None, "sum", "mean"):
             raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
         super().__init__(value)
@@ -59,42 +62,26 @@ class Rng(Cell):
     _rollback = False  # Else a step that its keys made fail would fail for ever.
     _may_differ = True
 
-    def __init__(self, seed_or_key: Any) -> None:
+    def __init__(self, seed_or_key: int | ArrayLike) -> None:
         super().__init__(_to_key(seed_or_key))
 
     def __call__(self) -> jax.Array:
-        with refs.turn([self._live_ref()]):
+        with refs.locked([self._live_ref()]):
             kept, fresh = _split(self.get())
             with refs.marked(refs.Use.DRAW):
                 self.set(kept)
         return fresh
 
 
-class Narrowed(State):
-    """A cell that is read in a narrower dtype than it is kept in. Trees list only the kept cell."""
-
-    def __init__(self, kept: Cell, dtype: Any) -> None:
-        self._kept, self._dtype = kept, dtype
-        self._name, self._site = kept._name, kept._site
+class Narrowed(View, State):
+    """A view that is read in a narrower dtype than its source is kept in."""
 
     @property
-    def _aval(self) -> Any:  # type: ignore[override]
-        return self._kept._aval
+    def dtype(self) -> DType:
+        return self._settings[0]
 
-    @property
-    def dtype(self) -> Any:
-        return self._dtype
-
-    def get(self, idx: Any = ...) -> jax.Array:
-        return self._kept.get(idx).astype(self._dtype)
-
-    def _live_ref(self) -> refs.Ref:
-        return self._kept._live_ref()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Narrowed, (self._kept, self._dtype)
-
-    __deepcopy__ = None  # type: ignore[assignment]
+    def _shown(self, value: jax.Array) -> jax.Array:
+        return value.astype(self.dtype)
 
 
 @jax.jit

@@ -1,34 +1,36 @@
 """Small questions about arrays and dtypes, which must also work on keys and tracers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import mapped_aval, unmapped_aval
 from jax.interpreters.ad import zeros_like_aval
 
-from cellax.core import private_jax
 from cellax.core.placement import as_type
+from cellax.core.types import Aval, DType, PyTree
+from cellax.private_jax import internals
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> TypeGuard[jax.Array]:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DType) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DType) -> bool:
     return jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def is_explicit(aval: Any) -> bool:
+def is_explicit(aval: Aval) -> bool:
     """Whether an array's sharding is part of its type."""
     return bool(aval.sharding.mesh.explicit_axes)
 
@@ -37,18 +39,26 @@ def same_bits(a: Any, b: Any) -> bool:
     """Whether two values are known to be the same. NaN equals NaN."""
     if a is b or is_traced(a) or is_traced(b):
         return a is b
-    a, b = (np.asarray(private_jax.buffer_of(x)) for x in (a, b))
+    a, b = (np.asarray(internals.buffer_of(x)) for x in (a, b))
     return a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
 
 
-def zeros_of(aval: Any) -> jax.Array:
+def without_axis(aval: Aval, axis: int) -> Aval:
+    return cast(Aval, mapped_aval(aval.shape[axis], axis, aval))
+
+
+def with_axis(aval: Aval, axis: int, length: int) -> Aval:
+    return cast(Aval, unmapped_aval(length, axis, aval))
+
+
+def zeros_of(aval: Aval) -> jax.Array:
     """Zeros with the whole of this type, its sharding and weakness included."""
     if is_key(aval.dtype):
         return as_type(jnp.zeros(aval.shape, aval.dtype), aval)
     return zeros_like_aval(aval)
 
 
-def zeros_for(fn: Callable[..., Any], *args: Any) -> Any:
+def zeros_for(fn: Callable[..., Any], *args: PyTree) -> PyTree:
     """Zeros of the types that `fn` returns, which is not run."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     return jax.tree.unflatten(jax.tree.structure(shapes), map(zeros_of, traced.out_avals))
@@ -58,7 +68,7 @@ def type_text(value: Any) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
 
-def loses_its_kind(given: Any, dtype: Any) -> bool:
+def loses_its_kind(given: DType, dtype: DType) -> bool:
     if is_key(given) or is_key(dtype):
         return True
     return any(

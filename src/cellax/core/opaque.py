@@ -2,18 +2,23 @@
 
 import copy
 import types
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 
 from cellax.core.scope import current
+from cellax.core.types import PyTree
+
+if TYPE_CHECKING:
+    from cellax.core.cell import Cell
 
 # A leaf that `jax.grad`, `jax.vmap` and arithmetic refuse, and that `jax.jit` passes for free.
-_PLACEHOLDER = np.zeros((), jax.dtypes.float0)
+_DUMMY_LEAF = np.zeros((), jax.dtypes.float0)
 
 
-class _Handle:
+class Handle:
     """Carries an object through a tree structure, never calling its `__eq__`."""
 
     __slots__ = ("__weakref__", "identity", "target")
@@ -28,23 +33,23 @@ class _Handle:
         return self.identity
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Handle) and self.target is other.target
+        return isinstance(other, Handle) and self.target is other.target
 
     def __repr__(self) -> str:
         return f"{type(self.target).__name__} at {self.identity:#x}"
 
 
-def _flatten(node: "Opaque") -> tuple[Any, Any]:
-    return node._cx_arrays() or ((_PLACEHOLDER,), _Handle(node))
+def _flatten(node: "Opaque") -> tuple[Sequence[Any], Hashable]:
+    return node._cx_arrays() or ((_DUMMY_LEAF,), Handle(node))
 
 
-def _unflatten(handle: Any, leaves: Any) -> "Opaque":
-    if not isinstance(handle, _Handle):
+def _unflatten(handle: Any, leaves: Iterable[object]) -> "Opaque":
+    if not isinstance(handle, Handle):
         return handle.fill(leaves)
     (leaf,) = leaves
     if handle.target is None:
         raise RuntimeError("A cell outlived the transform that made it. Create it beforehand.")
-    if isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != _PLACEHOLDER.dtype:
+    if isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype != _DUMMY_LEAF.dtype:
         raise TypeError(
             f"JAX's tree functions do not see inside a {type(handle.target).__name__}. "
             "Map over cx.read(cx.cells(tree)), and put the result back with cx.write."
@@ -70,7 +75,7 @@ class Composite(Opaque):
     """An opaque object whose attributes our own tree functions do see."""
 
     __slots__ = ("__dict__", "__weakref__", "_cx_memo")
-    _cx_memo: dict[Any, Any]  # What is derived from this, such as traces, and goes with it.
+    _cx_memo: dict[Hashable, Any]  # What is derived from this, such as traces, and goes with it.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -81,11 +86,11 @@ class Composite(Opaque):
         """What `cells` lists, by name. Paths pass through a part whose name is empty."""
         return attributes(self)
 
-    def _cx_followers(self) -> list[tuple[Any, Any]]:
+    def _cx_followers(self) -> list[tuple["Cell", "Cell"]]:
         """Pairs of one of its cells and the cell whose sharding that takes after."""
         return []
 
-    def _cx_view(self) -> Any:
+    def _cx_stands_for(self) -> PyTree:
         """The tree that this object stands for."""
         return self
 
@@ -105,16 +110,17 @@ class Composite(Opaque):
 is_opaque = Opaque.__instancecheck__  # A C function: `jit` runs it on every node of every call.
 
 
-def hides_arrays(node: Any) -> bool:
+def hides_arrays(node: object) -> bool:
     """Whether `node` is opaque to JAX, which a snapshot is not."""
     return isinstance(node, Opaque) and node._cx_arrays() is None
 
 
-def view_of(tree: Any) -> Any:
-    return tree._cx_view() if isinstance(tree, Composite) else tree
+def stood_for(tree: PyTree) -> PyTree:
+    """`tree` itself or, for a slow copy, the model inside it."""
+    return tree._cx_stands_for() if isinstance(tree, Composite) else tree
 
 
-def attributes(instance: Any) -> dict[str, Any]:
+def attributes(instance: object) -> dict[str, Any]:
     """An object's own attributes in the order of assignment, then its slots."""
     found = dict(getattr(instance, "__dict__", ()))
     for name, slot in _slots(type(instance)):
@@ -125,7 +131,7 @@ def attributes(instance: Any) -> dict[str, Any]:
     return found
 
 
-def _slots(cls: type) -> list[tuple[str, Any]]:
+def _slots(cls: type) -> list[tuple[str, types.MemberDescriptorType]]:
     return [
         (name, slot)
         for base in reversed(cls.__mro__)

@@ -1,10 +1,12 @@
 """Where arrays lie: moving them, and the shardings that follow from another cell's."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
+
+from cellax.core.types import Aval, Shape
 
 Sharding = jax.sharding.Sharding
 
@@ -22,41 +24,41 @@ def place(value: Any, sharding: Sharding) -> jax.Array:
     )
 
 
-def following(leader: Sharding, leader_shape: tuple[int, ...], shape: tuple[int, ...]) -> Sharding:
+def following(source: Sharding, source_shape: Shape, shape: Shape) -> Sharding:
     """The sharding for an array that goes with another: the same, on the trailing axes that match.
 
     So a history of a parameter, or one member of it, is split as it is, and a counter is not.
     """
-    if shape == leader_shape or leader.num_devices == 1:
-        return leader
-    if not isinstance(leader, jax.NamedSharding):
-        raise TypeError(f"Optimiser state follows only a NamedSharding, not {leader}.")
-    common = max(n for n in range(len(shape) + 1) if n == 0 or shape[-n:] == leader_shape[-n:])
+    if shape == source_shape or source.num_devices == 1:
+        return source
+    if not isinstance(source, jax.NamedSharding):
+        raise TypeError(f"Optimiser state follows only a NamedSharding, not {source}.")
+    common = max(n for n in range(len(shape) + 1) if n == 0 or shape[-n:] == source_shape[-n:])
     if not common:
-        return leader.update(spec=jax.P())
-    spec = [*leader.spec, *[None] * (len(leader_shape) - len(leader.spec))]
-    return leader.update(spec=jax.P(*[None] * (len(shape) - common), *spec[-common:]))
+        return source.update(spec=jax.P())
+    spec = [*source.spec, *[None] * (len(source_shape) - len(source.spec))]
+    return source.update(spec=jax.P(*[None] * (len(shape) - common), *spec[-common:]))
 
 
-def mesh_axes(entry: Any) -> tuple[Any, ...]:
+def mesh_axes(entry: object) -> tuple[Hashable, ...]:
     """The mesh axes that a `PartitionSpec`, or one entry of it, names."""
     if isinstance(entry, tuple | jax.P):
         return tuple(axis for part in entry for axis in mesh_axes(part))
     return () if entry is None else (entry,)
 
 
-def without_axes(spec: Any, dropped: Any) -> Any:
+def without_axes(spec: jax.P, dropped: Container[Hashable]) -> jax.P:
     return jax.P(
         *(tuple(a for a in mesh_axes(entry) if a not in dropped) or None for entry in spec)
     )
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
+def varying_axes(aval: Aval) -> frozenset[Hashable]:
     """Inside `shard_map`: the mesh axes along which devices may hold different values."""
     return aval.manual_axis_type.varying
 
 
-def as_type(value: jax.Array, aval: Any) -> jax.Array:
+def as_type(value: jax.Array, aval: Aval) -> jax.Array:
     """`value` with the explicit sharding of `aval`, and varying wherever that does."""
     given = jax.typeof(value)
     if tuple(given.sharding.spec) != tuple(aval.sharding.spec) or (
@@ -69,6 +71,6 @@ def as_type(value: jax.Array, aval: Any) -> jax.Array:
     return jax.lax.pcast(value, tuple(sorted(lacking, key=str)), to="varying") if lacking else value
 
 
-def varying_type(aval: Any, axes: Iterable[Any]) -> Any:
+def varying_type(aval: Aval, axes: Iterable[Hashable]) -> Aval:
     varying = varying_axes(aval) | set(axes)
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=varying))

@@ -5,22 +5,26 @@ import enum
 import functools
 import re
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
-from cellax.core import placement, private_jax, scope
+from cellax.core import placement, scope
+from cellax.core.locks import call_locked, exhaust, lock
 from cellax.core.numerics import is_inexact, is_traced
-from cellax.core.turns import exhaust, in_turn, unbroken_turn
+from cellax.private_jax import internals
+from cellax.private_jax.checks import verify
 
-Ref = Any  # A `jax.Ref`, or a tracer of one.
+if TYPE_CHECKING:
+    from cellax.core.cell import Cell
 
 # With the default kind, JAX repeats a write when it rematerialises.
 NO_GRADIENT = "no_grad_no_remat"
 LOST_REMEDY = (
-    "A call that failed had been lent its memory. Bring it back with cx.load or cx.write; "
+    "Its memory was donated to a call that failed. Bring it back with cx.load or cx.write; "
     "cx.jit(fn, donate=False) rules this out."
 )
 MERGE_REMEDY = (
@@ -28,7 +32,8 @@ MERGE_REMEDY = (
     "apply them in order."
 )
 
-owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id of the ref.
+# The cell around each ref, by the id of the ref.
+owners: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
 generation = [0]  # Goes up whenever a cell gets a new ref, which outdates every trace.
 
 
@@ -47,6 +52,7 @@ class Use(enum.Flag):
     CHANGE = WRITE | ADD | DRAW
 
 
+_NEW_CELL = "cellax_new_cell"
 _MARK = re.compile(r"cellax_use(\d+)")
 
 
@@ -55,33 +61,34 @@ def marked(use: Use) -> contextlib.AbstractContextManager[None]:
     return jax.named_scope(f"cellax_use{use.value}")
 
 
-def mark_of(eqn: Any) -> Use | None:
+def mark_of(eqn: JaxprEqn) -> Use | None:
     match = _MARK.search(str(eqn.source_info.name_stack))
     return Use(int(match[1])) if match else None
 
 
-def owner_of(ref: Ref) -> Any:
-    """The cell around `ref`, or None for a bare `jax.Ref`."""
-    return owners.get(id(ref))
+def makes_a_cell(eqn: JaxprEqn) -> bool:
+    """Whether the ref that `eqn` makes is a cell's."""
+    return _NEW_CELL in str(eqn.source_info.name_stack)
 
 
-def describe(ref: Ref) -> str:
-    cell = owner_of(ref)
+def describe(ref: jax.Ref) -> str:
+    cell = owners.get(id(ref))
     return f"a ref of {ref.dtype}{list(ref.shape)}" if cell is None else cell._describe()
 
 
-def is_direct(ref: Ref) -> bool:
+def is_direct(ref: jax.Ref) -> bool:
     """Whether we may work on the buffer: JAX's own eager access donates it, even to read."""
-    return private_jax.is_eager() and not is_traced(ref)
+    return internals.is_eager() and not is_traced(ref)
 
 
-def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> Ref:
+def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref:
     """A new ref, on the current mesh unless the value is on one or is to `stay`."""
-    private_jax.verify()
+    verify()
     if kind == NO_GRADIENT:
         value = _stop_gradient(value)
-    if not private_jax.is_eager():
-        return jax.new_ref(value, kind=kind)
+    if not internals.is_eager():
+        with jax.named_scope(_NEW_CELL):
+            return jax.new_ref(value, kind=kind)
     mesh = jax.sharding.get_mesh()
     if not (stay or mesh.empty or isinstance(value.sharding, jax.NamedSharding)):
         value = placement.place(value, jax.NamedSharding(mesh, jax.P()))
@@ -92,58 +99,60 @@ def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> Ref:
         return jax.new_ref(value, kind=kind)
 
 
-def _off_mesh() -> contextlib.AbstractContextManager[Any]:
+def _off_mesh() -> contextlib.AbstractContextManager[object]:
     """A cell is copied where it lies, whichever mesh is current."""
     has_mesh = not jax.sharding.get_abstract_mesh().empty
     return jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
 
 
-def turn(targets: Iterable[Ref]) -> contextlib.AbstractContextManager[None]:
+def locked(targets: Iterable[jax.Ref]) -> contextlib.AbstractContextManager[None]:
     """Sole use of the refs' buffers. Under a trace there is nothing to guard."""
-    if not private_jax.is_eager():
+    if not internals.is_eager():
         return contextlib.nullcontext()
-    return unbroken_turn(frozenset(map(id, targets)))
+    return lock(frozenset(map(id, targets)))
 
 
-def held(ref: Ref) -> jax.Array:
-    """The array inside a concrete ref, for use within a turn."""
-    value = private_jax.held_array(ref)
+def held(ref: jax.Ref) -> jax.Array:
+    """The array inside a concrete ref, for use while it is locked."""
+    value = internals.held_array(ref)
     if value.is_deleted():
         raise RuntimeError(f"{describe(ref)} has no value. {LOST_REMEDY}")
     return value
 
 
-def load(ref: Ref) -> jax.Array:
+def load(ref: jax.Ref) -> jax.Array:
     if not is_direct(ref):
-        if scope.current.scope is not None:
-            scope.current.scope.by_mesh.setdefault(jax.typeof(ref).sharding.mesh, ref)
+        if (traced := scope.current.scope) is not None:
+            traced.accessed[id(ref)] = ref
         return ref[...]
-    return in_turn(frozenset([id(ref)]), _copy_out, ref)
+    return call_locked(frozenset([id(ref)]), _copy_out, ref)
 
 
-def _copy_out(ref: Ref) -> jax.Array:
+def _copy_out(ref: jax.Ref) -> jax.Array:
     value = held(ref)
     with _off_mesh():
         return _copier(value.sharding)(value)
 
 
-def store(ref: Ref, value: jax.Array) -> None:
+def store(ref: jax.Ref, value: jax.Array) -> None:
     """Writes a value that has the ref's shape and dtype."""
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
     else:
+        if (traced := scope.current.scope) is not None:
+            traced.accessed[id(ref)] = traced.last_written = ref
         check_spread(ref, value)
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
 
 
-def check_spread(ref: Ref, value: Any) -> None:
+def check_spread(ref: jax.Ref, value: jax.Array) -> None:
     """Refuses a value whose type says that it is spread over devices in a way the ref is not."""
     aval, given = jax.typeof(ref).inner_aval, jax.typeof(value)
     if extra := placement.varying_axes(given) - placement.varying_axes(aval):
         raise SharedWriteError(
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
-            f"different values along {sorted(extra)}, as without a pmean. {MERGE_REMEDY}"
+            f"different values along {sorted(extra, key=str)}, as without a pmean. {MERGE_REMEDY}"
         )
     if any(
         ours != theirs and theirs is not None
@@ -156,7 +165,7 @@ def check_spread(ref: Ref, value: Any) -> None:
         )
 
 
-def store_all(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
+def store_all(targets: Sequence[jax.Ref], values: Sequence[jax.Array]) -> None:
     """Writes every value or, if one cannot be placed, none."""
     if all(map(is_direct, targets)):
         adopt(targets, list(map(placed_copy, targets, values)))
@@ -165,14 +174,14 @@ def store_all(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
             store(ref, value)
 
 
-def zeros_like(ref: Ref) -> jax.Array:
+def zeros_like(ref: jax.Ref) -> jax.Array:
     with marked(Use.NONE):
         return jnp.zeros_like(load(ref))
 
 
-def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
+def placed_copy(ref: jax.Ref, value: jax.Array) -> jax.Array:
     """A copy of `value` that lies where the ref does."""
-    sharding = private_jax.held_array(ref).sharding
+    sharding = internals.held_array(ref).sharding
     with _off_mesh():
         if not isinstance(value, jax.Array) or value.sharding != sharding:
             value = placement.place(value, sharding)
@@ -180,16 +189,16 @@ def placed_copy(ref: Ref, value: jax.Array) -> jax.Array:
         return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 
 
-def adopt(targets: Sequence[Ref], values: Sequence[jax.Array]) -> None:
+def adopt(targets: Sequence[jax.Ref], values: Sequence[jax.Array]) -> None:
     """Makes the values, which nobody else may hold, the refs' buffers."""
-    buffers = [private_jax.buffer_of(value) for value in values]
-    with turn(targets):
+    buffers = [internals.buffer_of(value) for value in values]
+    with locked(targets):
         exhaust(map(setattr, *slots_of(targets), buffers))
 
 
-def slots_of(targets: Iterable[Ref]) -> tuple[list[Any], list[str]]:
+def slots_of(targets: Iterable[jax.Ref]) -> tuple[list[object], list[str]]:
     """The objects and attribute names to map `getattr` or `setattr` over."""
-    slots = [private_jax.buffer_slot(ref) for ref in targets]
+    slots = [internals.buffer_slot(ref) for ref in targets]
     return [holder for holder, _ in slots], [name for _, name in slots]
 
 
@@ -198,7 +207,7 @@ def _stop_gradient(value: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _copier(sharding: jax.sharding.Sharding) -> Any:
+def _copier(sharding: jax.sharding.Sharding) -> Callable[[jax.Array], jax.Array]:
     def copy_cell(value: jax.Array) -> jax.Array:
         return value.copy()
 

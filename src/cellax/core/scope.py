@@ -5,38 +5,48 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING
 
-WAS_LENT = "belongs to a member that was lent to one call. Do not keep the member"
+import jax
+
+if TYPE_CHECKING:
+    from cellax.core.cell import Cell
+    from cellax.core.opaque import Handle
+
+WAS_A_STAND_IN = "belongs to a member that was lent to one call. Do not keep the member"
+
+VaryingAxes = Callable[["Cell"], tuple[Hashable, ...]]
 
 
 class Scope:
     """One trace by the boundary."""
 
     def __init__(self) -> None:
-        self.born: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.by_mesh: dict[Any, Any] = {}  # For errors: one ref that was read on each mesh.
-        self.stand_ins: list[Any] = []
-        self.handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.local_cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # Those made in it.
+        self.stand_ins: list[Cell] = []
+        self.handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        # For errors alone: the refs that were accessed, by id, and the last that was written.
+        self.accessed: dict[int, jax.Ref] = {}
+        self.last_written: jax.Ref | None = None
 
-    def kept_cells(self, holds_born_cell: Callable[[Any], bool]) -> list[Any]:
+    def kept_cells(self, holds_local_cell: Callable[[object], bool]) -> list["Cell"]:
         """The cells made in this trace that the user's code still holds."""
-        if any(cell._ref is not None for cell in self.born):
+        if any(cell._ref is not None for cell in self.local_cells):
             # JAX's caches and unreachable cycles may hold a cell that the user has dropped.
             for handle in list(self.handles.values()):
-                if holds_born_cell(handle.target):
+                if holds_local_cell(handle.target):
                     handle.target = None
             gc.collect()
-        return [cell for cell in self.born if cell._ref is not None]
+        return [cell for cell in self.local_cells if cell._ref is not None]
 
 
 class _Current(threading.local):
     scope: Scope | None = None
     differentiating: bool = False
-    # While cells are seen through views: the mesh axes along which each may differ.
-    varying: Callable[[Any], tuple[Any, ...]] | None = None
-    viewed_before: int = 0  # Younger cells were made on that mesh.
+    # While cells show placeholders: the mesh axes along which each may differ.
+    varying: VaryingAxes | None = None
+    mesh_serial: int = 0  # Cells with a higher serial were made on that mesh.
 
 
 current = _Current()
@@ -52,10 +62,10 @@ def tracing() -> Iterator[Scope]:
         yield scope
     finally:
         current.scope = outer
-        for cell in scope.born:
-            cell._retire("was made inside a transform that has returned. Create it beforehand")
+        for cell in scope.local_cells:
+            cell._invalidate("was made inside a transform that has returned. Create it beforehand")
         for cell in scope.stand_ins:
-            cell._retire(WAS_LENT)
+            cell._invalidate(WAS_A_STAND_IN)
 
 
 @contextlib.contextmanager
@@ -69,11 +79,11 @@ def differentiating() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def viewing(varying: Callable[[Any], tuple[Any, ...]] = lambda _: ()) -> Iterator[None]:
-    """For a trace on another mesh, where a cell's own ref would have the wrong type."""
-    outer = current.varying, current.viewed_before
-    current.varying, current.viewed_before = varying, next(serials)
+def on_another_mesh(varying: VaryingAxes = lambda _: ()) -> Iterator[None]:
+    """For a trace in which a cell's own ref would have the wrong type."""
+    outer = current.varying, current.mesh_serial
+    current.varying, current.mesh_serial = varying, next(serials)
     try:
         yield
     finally:
-        current.varying, current.viewed_before = outer
+        current.varying, current.mesh_serial = outer

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics, private_jax
+from cellax.core import numerics
+from cellax.private_jax import internals
 
 VERSION = 1
 VERSION_KEY, DTYPES_KEY = "cellax.format", "cellax.dtypes"
@@ -41,7 +42,7 @@ class Encoding:
     def of(cls, value: jax.Array) -> "Encoding":
         if numerics.is_key(value.dtype):
             return cls(
-                "U32", private_jax.buffer_of(value).shape, _KEY + str(jax.random.key_impl(value))
+                "U32", internals.buffer_of(value).shape, _KEY + str(jax.random.key_impl(value))
             )
         if value.dtype in _CODES:
             return cls(_CODES[value.dtype], value.shape)

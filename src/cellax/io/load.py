@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +13,20 @@ from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Rng
 from cellax.core.numerics import loses_its_kind
+from cellax.core.protocol import ref_of
+from cellax.core.types import PyTree
 from cellax.io.format import DTYPES
 from cellax.io.names import Pairing, Source
 from cellax.io.reading import Stored, open_arrays, stacked
 from cellax.io.save import cells_for_file
-from cellax.trees.tree import cell_paths
+from cellax.trees.paths import cell_paths
 
 _MOST_LISTED = 20
 
 
 def load(
     path: str | os.PathLike[str],
-    tree: Any,
+    tree: PyTree,
     *,
     rename: Callable[[str], str | None] | None = None,
     strict: bool = True,
@@ -90,15 +91,15 @@ def load(
                 )
             )
 
-        with refs.turn([cell._live_ref() for cell in pairing.sources]):
+        with refs.locked([ref_of(cell) for cell in pairing.sources]):
             for cell, (source, *_) in pairing.sources.items():
                 value = source.parts[0].encoding.decode(stacked(source.parts, source.lengths))
                 # Straight to its devices, and done before the next array is read.
                 refs.store(
-                    cell._live_ref(),
+                    ref_of(cell),
                     value if value.dtype == cell.dtype else value.astype(cell.dtype),
                 )
-                refs.held(cell._live_ref()).block_until_ready()
+                refs.held(ref_of(cell)).block_until_ready()
     return missing, unexpected
 
 

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cellax.core.cell import Cell
+from cellax.core.protocol import traits
 from cellax.io.reading import Stored
+from cellax.trees.paths import member_path
 
 Index = tuple[int, ...]
 
@@ -38,12 +40,12 @@ class Pairing:
         for path, groups in _groups(self.unused, targets).items():
             cell = targets[path]
             groups = [group for group in groups if self.unused.keys() >= set(group.values())]
-            depth = len(cell._member_depths)
+            depth = len(traits(cell).stack_depths)
             # A stacked cell knows where its numbers go, which settles `a.0.0.w`.
             known = [
                 g
                 for g in groups
-                if all(len(i) == depth and cell._member_path(path, i) == n for i, n in g.items())
+                if all(len(i) == depth and member_path(cell, path, i) == n for i, n in g.items())
             ]
             fits = []
             for group in known or groups:

@@ -12,13 +12,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from cellax.core import private_jax, refs
+from cellax.core import refs
 from cellax.core.cell import Cell
+from cellax.core.protocol import describe, ref_of
+from cellax.core.types import PyTree
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
-from cellax.trees.tree import cells
+from cellax.private_jax import internals
+from cellax.trees.paths import cells
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     """Saves the cells of `tree` by path. Whatever happens, `path` is the old file or the new one.
 
     >>> cx.save("model.safetensors", {"w": cx.Param(1.0)})
@@ -29,13 +32,13 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     found = cells_for_file(tree, "save")
     if "__metadata__" in found:
         raise ValueError("safetensors reserves the path '__metadata__'. Rename that cell.")
-    live = [cell._live_ref() for cell in found.values()]
-    with refs.turn(live):
+    live = [ref_of(cell) for cell in found.values()]
+    with refs.locked(live):
         values = {name: refs.held(ref) for name, ref in zip(found, live, strict=True)}
         for name, value in values.items():
             if not (value.is_fully_addressable or value.is_fully_replicated):
                 raise ValueError(
-                    f"{found[name]._describe()} is spread over several processes. Save "
+                    f"{describe(found[name])} is spread over several processes. Save "
                     "cx.read(cx.cells(tree)) with Orbax, and restore it with cx.write."
                 )
         # Wide dtypes go first, so that every array is aligned.
@@ -46,12 +49,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             file.write(_header(encodings))
             for name in encodings:
                 # Of a copy, for an array keeps its host value, and could not be donated then.
-                on_host = np.asarray(private_jax.buffer_of(found[name].get()))
+                on_host = np.asarray(internals.buffer_of(found[name].get()))
                 file.write(np.ascontiguousarray(on_host).reshape(-1).view(np.uint8).data)
 
 
-def cells_for_file(tree: Any, action: str) -> dict[str, Cell]:
-    if not private_jax.is_eager():
+def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
+    if not internals.is_eager():
         raise RuntimeError(f"{action} works on values, so call it outside every transform.")
     found = cells(tree)
     if not found:

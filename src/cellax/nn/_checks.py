@@ -1,28 +1,28 @@
 """Checks and broadcasting that the layers share."""
 
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cellax.core.kinds import Rng
 
 
-def check_sizes(**sizes: Any) -> None:
+def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         if not (isinstance(size, numbers.Integral) and int(size) >= 1):
             raise ValueError(f"{name} must be an integer from 1 up, not {size!r}.")
 
 
-def check_rng(rng: Any) -> None:
+def check_rng(rng: object) -> None:
     if not isinstance(rng, Rng):
         raise TypeError(
             f"rng must be a cx.Rng, not a {type(rng).__name__}. Pass cx.Rng(seed_or_key)."
         )
 
 
-def check_mode(layer: Any, train: Any) -> None:
+def check_mode(layer: object, train: object) -> None:
     if isinstance(train, jax.core.Tracer):
         raise TypeError(
             f"{type(layer).__name__} needs train as a Python bool. Under jit, pass "
@@ -30,7 +30,7 @@ def check_mode(layer: Any, train: Any) -> None:
         )
 
 
-def with_features(layer: Any, x: Any, features: int) -> jax.Array:
+def with_features(layer: object, x: ArrayLike, features: int) -> jax.Array:
     x = jnp.asarray(x)
     if x.shape[-1:] != (features,):
         raise ValueError(

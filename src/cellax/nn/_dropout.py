@@ -1,9 +1,8 @@
 """Dropout."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cellax.core.kinds import Rng
 from cellax.nn._checks import check_mode, check_rng
@@ -26,7 +25,7 @@ class Dropout(Module):
         self._rate = float(rate)
         self.rng = rng
 
-    def __call__(self, x: Any, *, train: bool) -> jax.Array:
+    def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
         check_mode(self, train)
         x = jnp.asarray(x)
         if not train or self._rate == 0:

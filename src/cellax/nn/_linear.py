@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from cellax.core.kinds import Param, Rng
 from cellax.nn._checks import along_features, check_rng, check_sizes, with_features
 from cellax.trees.module import Module
 
-Initializer = Callable[[jax.Array, tuple[int, ...], Any], jax.Array]
+Initializer = Callable[[jax.Array, tuple[int, ...], DTypeLike], jax.Array]
 
 
 class Linear(Module):
@@ -31,7 +31,7 @@ class Linear(Module):
         *,
         rng: Rng,
         bias: bool = True,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
@@ -39,13 +39,13 @@ class Linear(Module):
         check_rng(rng)
         bound = in_features**-0.5
 
-        def uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
             return jax.random.uniform(key, shape, dtype, -bound, bound)
 
         self.weight = Param((weight_init or uniform)(rng(), (in_features, out_features), dtype).T)
         self.bias = Param((bias_init or uniform)(rng(), (out_features,), dtype)) if bias else None
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = with_features(self, x, self.weight.shape[-1])
         return _affine(x, self.weight[...], None if self.bias is None else self.bias[...])
 
@@ -71,14 +71,14 @@ class Embed(Module):
         features: int,
         *,
         rng: Rng,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
         weight_init: Initializer | None = None,
     ) -> None:
         check_sizes(count=count, features=features)
         check_rng(rng)
         self.weight = Param((weight_init or jax.random.normal)(rng(), (count, features), dtype))
 
-    def __call__(self, ids: Any) -> jax.Array:
+    def __call__(self, ids: ArrayLike) -> jax.Array:
         ids = jnp.asarray(ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"Embed takes integer ids, not {ids.dtype}.")

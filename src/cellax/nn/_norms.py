@@ -1,17 +1,19 @@
 """Normalising layers. They compute in at least float32, whatever the dtype of their input."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from cellax.core.kinds import Param, State
+from cellax.core.types import DType
 from cellax.nn._checks import along_features, check_mode, check_sizes, with_features
 from cellax.trees.module import Module
 
 
 class _Norm(Module):
-    def __init__(self, features: int, eps: float, weight: bool, bias: bool, dtype: Any) -> None:
+    def __init__(
+        self, features: int, eps: float, weight: bool, bias: bool, dtype: DTypeLike
+    ) -> None:
         check_sizes(features=features)
         if not eps >= 0:
             raise ValueError(f"eps must not be negative, but it is {eps!r}.")
@@ -19,13 +21,13 @@ class _Norm(Module):
         self.weight = Param(jnp.ones(features, dtype)) if weight else None
         self.bias = Param(jnp.zeros(features, dtype)) if bias else None
 
-    def _widened(self, x: Any) -> tuple[jax.Array, Any]:
+    def _widened(self, x: ArrayLike) -> tuple[jax.Array, DType]:
         """The input in at least float32, and the dtype of the result."""
         x = with_features(self, x, self._features)
         dtype = jnp.result_type(x, float)
         return x.astype(jnp.promote_types(dtype, jnp.float32)), dtype
 
-    def _scaled(self, centred: jax.Array, variance: jax.Array, dtype: Any) -> jax.Array:
+    def _scaled(self, centred: jax.Array, variance: jax.Array, dtype: DTypeLike) -> jax.Array:
         y = centred * jax.lax.rsqrt(variance + self._eps)
         if self.weight is not None:
             y = y * along_features(self.weight[...], y)
@@ -48,11 +50,11 @@ class LayerNorm(_Norm):
         eps: float = 1e-5,
         affine: bool = True,
         bias: bool = True,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
     ) -> None:
         super().__init__(features, eps, affine, affine and bias, dtype)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x, dtype = self._widened(x)
         centred = x - x.mean(-1, keepdims=True)
         return self._scaled(centred, jnp.square(centred).mean(-1, keepdims=True), dtype)
@@ -66,11 +68,16 @@ class RMSNorm(_Norm):
     """
 
     def __init__(
-        self, features: int, *, eps: float = 1e-6, affine: bool = True, dtype: Any = jnp.float32
+        self,
+        features: int,
+        *,
+        eps: float = 1e-6,
+        affine: bool = True,
+        dtype: DTypeLike = jnp.float32,
     ) -> None:
         super().__init__(features, eps, affine, False, dtype)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x, dtype = self._widened(x)
         return self._scaled(x, jnp.square(x).mean(-1, keepdims=True), dtype)
 
@@ -93,7 +100,7 @@ class BatchNorm(_Norm):
         eps: float = 1e-5,
         momentum: float = 0.1,
         affine: bool = True,
-        dtype: Any = jnp.float32,
+        dtype: DTypeLike = jnp.float32,
     ) -> None:
         super().__init__(features, eps, affine, affine, dtype)
         if not 0 <= momentum <= 1:
@@ -104,7 +111,7 @@ class BatchNorm(_Norm):
         self.running_var = State(jnp.ones(features, wide), merge="mean")
         self.num_batches_tracked = State(0, merge="mean")
 
-    def __call__(self, x: Any, *, train: bool) -> jax.Array:
+    def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
         check_mode(self, train)
         x, dtype = self._widened(x)
         mean, variance = (

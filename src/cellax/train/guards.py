@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from cellax.core import numerics
-from cellax.core.crossing import run_compiled
+from cellax.core.types import Kwargs
+from cellax.runtime.run import run_compiled
 
 
 def conditionally_transform(
@@ -63,7 +64,7 @@ def apply_if_finite(
     """
     init, inner_update = optax.with_extra_args_support(inner)
 
-    def first_state(params: Any) -> Any:
+    def first_state(params: optax.Params) -> Any:
         counts = [jnp.zeros((), jnp.int32) for _ in range(2)]  # Two arrays, so both can be donated.
         return optax.ApplyIfFiniteState(counts[0], jnp.array(True), counts[1], init(params))
 
@@ -73,7 +74,7 @@ def apply_if_finite(
     )
 
 
-def is_safe(grads: Any) -> jax.Array:
+def is_safe(grads: optax.Updates) -> jax.Array:
     """Whether every entry is finite, and so is its square in float32."""
     floats = [g for g in jax.tree.leaves(grads) if numerics.is_inexact(jnp.result_type(g))]
 
@@ -92,12 +93,12 @@ def is_safe(grads: Any) -> jax.Array:
 
 
 def _update_if_finite(
-    inner_update: Any,
+    inner_update: optax.TransformUpdateExtraArgsFn,
     most_errors: int | None,
-    updates: Any,
-    state: Any,
-    params: Any,
-    extra_args: Any,
+    updates: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    extra_args: Kwargs,
 ) -> Any:
     safe = is_safe(updates)
     in_a_row = jnp.where(safe, 0, optax.safe_increment(state.notfinite_count))
@@ -109,10 +110,22 @@ def _update_if_finite(
     return updates, optax.ApplyIfFiniteState(in_a_row, safe, total, inner_state)
 
 
-def _conditionally(inner: Any, decide: Any, forwards: bool, state_type: Any, *, masks: bool) -> Any:
+def _conditionally(
+    inner: optax.GradientTransformation,
+    decide: Callable[..., Any],
+    forwards: bool,
+    state_type: type,
+    *,
+    masks: bool,
+) -> optax.GradientTransformationExtraArgs:
     init, inner_update = optax.with_extra_args_support(inner)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> Any:
         accepts = jnp.asarray(decide(state.step, **extra_args) if forwards else decide(state.step))
         guarded = _compiled(functools.partial(_guarded, inner_update, masks, accepts))
         updates, inner_state = guarded(updates, state.inner_state, params, **extra_args)
@@ -126,7 +139,12 @@ def _conditionally(inner: Any, decide: Any, forwards: bool, state_type: Any, *, 
 def _compiled(update: Callable[..., Any]) -> Callable[..., Any]:
     """Outside `jit`, a fresh `cond` or a new Python float would compile on every call."""
 
-    def run(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+    def run(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> Any:
         arguments = (updates, state, params, extra_args)
         return run_compiled(
             update, *jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, arguments)
@@ -136,13 +154,13 @@ def _compiled(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _guarded(
-    inner_update: Any,
+    inner_update: optax.TransformUpdateExtraArgsFn,
     masks: bool,
-    accepts: Any,
-    updates: Any,
-    state: Any,
-    params: Any,
-    extra_args: Any,
+    accepts: jax.Array,
+    updates: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    extra_args: Kwargs,
 ) -> Any:
     accept = jax.jit(lambda: inner_update(updates, state, params, **extra_args))
     types = jax.eval_shape(accept)

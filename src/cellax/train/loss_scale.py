@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
 from cellax.trees.module import Module
+from cellax.trees.shard import beside
 
 _FIRST = 2.0**15  # The largest power of two at which a gradient of 1 fits in float16.
 _LEAST, _MOST, _GOOD_STEPS_TO_DOUBLE = 1.0, 2.0**24, 2000
@@ -14,8 +15,8 @@ _LEAST, _MOST, _GOOD_STEPS_TO_DOUBLE = 1.0, 2.0**24, 2000
 class LossScale(Module):
     def __init__(self, param: Cell) -> None:
         # A step that `atomic` refuses must still lower the scale.
-        self.scale = State(param._beside(jnp.float32(_FIRST)), rollback=False)
-        self.good_steps = State(param._beside(jnp.int32(0)), rollback=False)
+        self.scale = State(beside(param, jnp.float32(_FIRST)), rollback=False)
+        self.good_steps = State(beside(param, jnp.int32(0)), rollback=False)
 
     def adjust(self, fits: jax.Array, grads: list[jax.Array]) -> None:
         scale = self.scale[...]

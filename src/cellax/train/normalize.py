@@ -3,10 +3,10 @@
 import math
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cellax.core.kinds import State
 from cellax.train.statistics import Batch
@@ -82,7 +82,7 @@ class Normalize(Module):
             # What rounding has cut from those three, so that small steps still add up.
             self.rounding = State(jnp.zeros((3, *self._shape), self._dtype))
 
-    def __call__(self, x: Any, update: bool | jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: ArrayLike, update: bool | jax.Array) -> tuple[jax.Array, jax.Array]:
         """Updates with `x` if asked, and returns `stats()`."""
         if isinstance(update, jax.Array):
             self.update(x, mask=update)
@@ -98,17 +98,17 @@ class Normalize(Module):
         scale = jnp.sqrt(jnp.maximum(other, 0)) if self._impl == "meanstd" else other - offset
         return offset, jnp.maximum(jnp.where(self.weight[...] > 0, scale, 1), self._limit)
 
-    def normalize(self, x: Any) -> jax.Array:
+    def normalize(self, x: ArrayLike) -> jax.Array:
         """`(x - offset) / scale`."""
         x, offset, scale = self._aligned(x)
         return (x - offset) / scale
 
-    def denormalize(self, y: Any) -> jax.Array:
+    def denormalize(self, y: ArrayLike) -> jax.Array:
         """`y * scale + offset`."""
         y, offset, scale = self._aligned(y)
         return y * scale + offset
 
-    def update(self, x: Any, mask: Any = None) -> None:
+    def update(self, x: ArrayLike, mask: ArrayLike | None = None) -> None:
         """Takes in a batch, but for entries that are not finite or whose `mask` is False.
 
         `mask` has one entry for each row of features, or else broadcasts to the shape of `x`.
@@ -168,7 +168,7 @@ class Normalize(Module):
             cell[...] = value
         self.rounding[...] = jnp.where(lands, cut, rounding)
 
-    def _checked(self, x: Any) -> jax.Array:
+    def _checked(self, x: ArrayLike) -> jax.Array:
         x = jnp.asarray(x)
         if x.shape[max(x.ndim - len(self._shape), 0) :] != self._shape:
             raise ValueError(
@@ -177,7 +177,7 @@ class Normalize(Module):
             )
         return x
 
-    def _aligned(self, x: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _aligned(self, x: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
         x = self._checked(x)
         offset, scale = (
             jnp.expand_dims(stat, _batch_axes(x, self._shape)) for stat in self.stats()

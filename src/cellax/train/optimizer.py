@@ -1,26 +1,33 @@
 """`Optimizer`: an optax transformation whose state lives in cells."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.crossing import run_compiled
 from cellax.core.kinds import State
 from cellax.core.opaque import is_opaque
+from cellax.core.protocol import conform
+from cellax.core.types import Args, Kwargs, PyTree
+from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
 from cellax.transforms.atomic import atomic
-from cellax.transforms.grad import of_params, trainable
-from cellax.transforms.microbatch import widened
+from cellax.transforms.autodiff.grad import of_params, trainable
+from cellax.transforms.autodiff.microbatch import widened
 from cellax.transforms.transformed import check_count
 from cellax.trees.module import Module
-from cellax.trees.tree import cells, check_like, read, write
+from cellax.trees.paths import cells
+from cellax.trees.shard import beside
+from cellax.trees.values import check_like, read, write
+
+R = TypeVar("R")
 
 
 class Optimizer(Module):
@@ -39,7 +46,7 @@ class Optimizer(Module):
 
     def __init__(
         self,
-        params: Any,
+        params: PyTree,
         tx: optax.GradientTransformation,
         *,
         loss_scale: bool = False,
@@ -55,51 +62,58 @@ class Optimizer(Module):
         self._update = optax.with_extra_args_support(tx).update
         self._layout = layout_of(self._params) if unstack else {}
         state = tx.init(apart(read(self._params), self._layout))
-        slots = [_slot(value, leader) for value, leader in self._with_leaders(state)]
+        slots = [_slot(value, param) for value, param in self._with_params(state)]
         self.state = jax.tree.unflatten(jax.tree.structure(state), slots)
         self.loss_scale = LossScale(next(iter(self._params.values()))) if loss_scale else None
 
-    def _with_leaders(self, state: Any) -> list[tuple[Any, Cell]]:
+    def _with_params(self, state: optax.OptState) -> list[tuple[Any, Cell]]:
         """Each leaf with the parameter that it is for. Counters go with the first."""
         members = {
             name: self._params[path] for path, (_, names) in self._layout.items() for name in names
         }
         params, first = members | self._params, next(iter(self._params.values()))
 
-        def leader(keys: tuple[Any, ...]) -> Cell:
+        def param_of(keys: tuple[object, ...]) -> Cell:
             names = (getattr(key, "key", None) for key in reversed(keys))
             return next((params[name] for name in names if name in params), first)
 
-        return [(leaf, leader(keys)) for keys, leaf in jax.tree.leaves_with_path(state, is_opaque)]
+        return [
+            (leaf, param_of(keys)) for keys, leaf in jax.tree.leaves_with_path(state, is_opaque)
+        ]
 
-    def _cx_followers(self) -> list[tuple[Any, Any]]:
-        return self._with_leaders((self.state, cells(self.loss_scale)))
+    def _cx_followers(self) -> list[tuple[Cell, Cell]]:
+        return self._with_params((self.state, cells(self.loss_scale)))
 
     def _cx_parts(self) -> dict[str, Any]:
         return {name: v for name, v in super()._cx_parts().items() if name != "_params"}
 
-    def update(self, grads: Mapping[str, Any], **extra_args: Any) -> None:
+    def update(self, grads: Mapping[str, ArrayLike], **extra_args: Any) -> None:
         """Applies gradients that are keyed like `cells(params, Param)`."""
         check_like(grads, self._params, "grads", "that of cx.grad(fn, wrt=params)")
-        cast = {path: param._conform(grads[path]) for path, param in self._params.items()}
+        cast = {path: conform(param, grads[path]) for path, param in self._params.items()}
         run_compiled(self._apply, cast, **extra_args)
 
     def minimize(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., R],
         /,
         *args: Any,
         has_aux: bool = False,
         microbatch: int | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> R:
         """Takes one step down the gradient of `fn(*args, **kwargs)`, and returns what `fn` does."""
         check_count(microbatch, "microbatch")
         return run_compiled(self._minimize, fn, args, kwargs, has_aux, microbatch)
 
     def _minimize(
-        self, fn: Callable[..., Any], args: Any, kwargs: Any, has_aux: bool, microbatch: int | None
-    ) -> Any:
+        self,
+        fn: Callable[..., R],
+        args: Args,
+        kwargs: Kwargs,
+        has_aux: bool,
+        microbatch: int | None,
+    ) -> R:
         objective = of_params(
             fn, args, kwargs, self._params, has_aux=has_aux, microbatch=microbatch
         )
@@ -137,7 +151,7 @@ class Optimizer(Module):
         write((self._params, self.state), (params, state))
 
 
-def _slot(value: Any, leader: Cell) -> Cell:
+def _slot(value: ArrayLike, param: Cell) -> Cell:
     # A `State` would cut the gradient that flows from one update to the next.
     kind = Cell if numerics.is_inexact(jax.typeof(value).dtype) else State
-    return kind(leader._beside(value))
+    return kind(beside(param, value))

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.kinds import Narrowed, Rng, State
-from cellax.core.reach import join
+from cellax.core.protocol import annotate, traits
+from cellax.core.types import PyTree
 from cellax.transforms.jit import jit
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
-from cellax.trees.tree import cell_paths
+from cellax.trees.paths import cell_paths
+from cellax.trees.shard import beside
 
 
 class SlowModel(Module):
@@ -35,11 +37,11 @@ class SlowModel(Module):
     # The prefix keeps our names clear of the source's, which `__getattr__` passes on.
     _cx_rate: float
     _cx_every: int
-    _cx_copy: Any
+    _cx_copy: PyTree
     _cx_pairs: tuple[tuple[Cell, State], ...]
     _cx_own: dict[str, State]
 
-    def __init__(self, source: Any, *, rate: float = 1.0, every: int = 1) -> None:
+    def __init__(self, source: PyTree, *, rate: float = 1.0, every: int = 1) -> None:
         if not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
             raise ValueError(f"rate must be a number above 0 and at most 1, not {rate!r}.")
         if not (isinstance(every, numbers.Integral) and every >= 1):
@@ -57,11 +59,11 @@ class SlowModel(Module):
         self._cx_pairs = tuple(kept.items())
         self._cx_own = {name: kept[cell] for cell, names in found.items() for name in names}
         if every > 1:
-            self._cx_own["_phase"] = State(next(iter(kept))._beside(jnp.int32(0)))
+            self._cx_own["_phase"] = State(beside(next(iter(kept)), jnp.int32(0)))
 
     @jit
     def update(self) -> None:
-        """Moves the copy towards the source, if this call's turn has come."""
+        """Moves the copy towards the source, on every `every`-th call."""
         if self._cx_every == 1:
             self._cx_move()
         else:
@@ -80,11 +82,11 @@ class SlowModel(Module):
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
 
-    def _cx_followers(self) -> list[tuple[Any, Any]]:
+    def _cx_followers(self) -> list[tuple[Cell, Cell]]:
         sources = {kept: source for source, kept in self._cx_pairs}
         return [(cell, sources.get(cell, self._cx_pairs[0][0])) for cell in self._cx_own.values()]
 
-    def _cx_view(self) -> Any:
+    def _cx_stands_for(self) -> Any:
         return self._cx_copy
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +122,8 @@ def _kept_copy(cell: Cell) -> State:
     # In 16 bits, a small step rounds to nothing and the copy never moves.
     if numerics.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
-    kept = State(value, rollback=cell._rollback, merge=cell._merge)
-    kept._member_depths = cell._member_depths
-    kept._name = join("SlowModel", cell._label())
+    source = traits(cell)
+    kept = State(value, rollback=source.rollback, merge=source.merge)
+    name = f"SlowModel.{source.name or type(cell).__name__}"
+    annotate(kept, name=name, stack_depths=source.stack_depths)
     return kept

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import Param
+from cellax.core.protocol import traits
+from cellax.trees.paths import member_path
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
@@ -15,15 +17,15 @@ def layout_of(params: Mapping[str, Param]) -> Layout:
     """For each stacked parameter: the lengths of its stack axes, and a path for each member."""
     layout = {}
     for path, param in params.items():
-        lengths = param.shape[: len(param._member_depths)]
+        lengths = param.shape[: len(traits(param).stack_depths)]
         if lengths and all(lengths):
             indices = itertools.product(*map(range, lengths))
-            layout[path] = (lengths, tuple(param._member_path(path, index) for index in indices))
+            layout[path] = (lengths, tuple(member_path(param, path, index) for index in indices))
     return layout
 
 
-def apart(values: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    members: dict[str, Any] = {}
+def apart(values: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
+    members: dict[str, jax.Array] = {}
     for path, value in values.items():
         if path in layout:
             lengths, paths = layout[path]
@@ -34,7 +36,7 @@ def apart(values: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
     return members
 
 
-def together(members: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+def together(members: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
     values = dict(members)
     for path, (lengths, paths) in layout.items():
         rows = jnp.stack([values.pop(member) for member in paths])

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import boundary, numerics, placement
-from cellax.core.boundary import Arrays, Program
-from cellax.core.crossing import cross
+from cellax.core import numerics, placement
 from cellax.core.placement import as_type
-from cellax.core.refs import describe, owner_of
-from cellax.transforms.deferring import Deferred
+from cellax.core.protocol import cell_of, describe, traits
+from cellax.core.types import Arrays, PyTree
+from cellax.program.split import Deferred
+from cellax.program.trace import Program, name_of, trace_call
+from cellax.runtime.run import run
 from cellax.transforms.transformed import Transformed
 
 P = ParamSpec("P")
@@ -84,17 +85,17 @@ class _Atomic(Transformed):
             out = self._fn(*args, **kwargs)
             return out, None if self._check is None else _as_decision(self._check(out))
 
-        checked.__name__ = boundary.name_of(self._fn)
-        program, arrays = boundary.trace_call(checked, args, kwargs)
+        checked.__name__ = name_of(self._fn)
+        program, arrays = trace_call(checked, args, kwargs)
         floats = [i for i in program.written if numerics.is_inexact(program.refs[i].dtype)]
         watched = [] if self._check else floats
         pure = functools.partial(_all_or_none, program, watched, self._check is not None)
-        outputs, ok, spoiled = cross(program.refs, program.uses, pure, arrays, compiled=True)
+        outputs, ok, spoiled = run(program.refs, program.uses, pure, arrays, compiled=True)
         names = tuple(describe(program.refs[i]) for i in watched)
         return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, names)
 
 
-def _as_decision(answer: Any) -> jax.Array:
+def _as_decision(answer: object) -> jax.Array:
     if (
         not isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array)
         or jnp.shape(answer) != ()
@@ -107,19 +108,23 @@ def _as_decision(answer: Any) -> jax.Array:
 
 
 def _all_or_none(
-    program: Program, watched: list[int], has_check: bool, state: list[Any], arrays: list[Any]
-) -> tuple[Any, Arrays]:
-    undone = [i for i in program.written if getattr(owner_of(program.refs[i]), "_rollback", True)]
+    program: Program,
+    watched: list[int],
+    has_check: bool,
+    state: list[jax.Array],
+    arrays: list[jax.Array],
+) -> tuple[PyTree, Arrays]:
+    undone = [i for i in program.written if _rolls_back(program.refs[i])]
     kept = [i for i in program.written if i not in undone]
 
-    def run(state: list[Any], arrays: list[Any]) -> tuple[Any, list[Any]]:
+    def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
         outputs, new = program(state, arrays)
         changes = dict(zip(program.written, new, strict=True))
         return (outputs, [changes[i] for i in kept]), [changes[i] for i in undone]
 
     # What the verdict does not need runs inside the branch, where it can update in place. The
     # default verdict needs every new value, so it computes their cheap last steps twice.
-    deferred = Deferred(run, state, arrays, only_cheap=bool(watched))
+    deferred = Deferred(pure, state, arrays, only_cheap=bool(watched))
     outputs, kept_values = deferred.early
     flags = []
     if watched:
@@ -133,6 +138,11 @@ def _all_or_none(
     landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
     final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
     return (outputs, ok, spoiled), [final[i] for i in program.written]
+
+
+def _rolls_back(ref: jax.Ref) -> bool:
+    cell = cell_of(ref)
+    return cell is None or traits(cell).rollback
 
 
 def _on_any_device(flag: jax.Array) -> jax.Array:

@@ -4,20 +4,28 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
 
-from cellax.core import boundary, numerics
-from cellax.core.boundary import Arrays, Program
-from cellax.core.crossing import cross
-from cellax.core.executable import Executable
+from cellax.core import numerics
 from cellax.core.opaque import Composite, Opaque, is_opaque
-from cellax.core.private_jax import ConcreteArray, is_eager, jit_is_disabled
-from cellax.core.skeleton import is_numeric, split
-from cellax.transforms.signature import Parameters, Static, circumstances, differences, numpy_type
+from cellax.core.types import Args, Arrays, Kwargs, PyTree
+from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
+from cellax.program.skeleton import is_numeric, split
+from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.executable import Executable
+from cellax.runtime.run import Pure, run
+from cellax.runtime.signature import (
+    Parameters,
+    Static,
+    cache_key,
+    differences,
+    numpy_type,
+    settings_token,
+)
 from cellax.transforms.transformed import Transformed, check_count
 from cellax.util._keys import typed_key
 
@@ -62,7 +70,7 @@ def jit(
         fn: The function. Leave it out to get a decorator.
         static_argnums: Positions of arguments that are not traced. They compare by value and type.
         static_argnames: Names of such arguments.
-        donate: Whether written cells lend their memory to the result. If False, a call that
+        donate: Whether written cells donate their memory to the result. If False, a call that
             fails leaves every cell as it was.
         max_traces: A trace past this many raises, and says which argument changed.
 
@@ -86,25 +94,27 @@ class _Trace:
     def __init__(self, program: Program, donate: bool) -> None:
         self.program, self.donate = program, donate
         self.executable: Executable | None = None
-        self.watchers: list[weakref.ref[Any]] = []
-        self.pinned: list[Any] = []
+        self.watchers: list[weakref.ref[object]] = []
+        self.pinned: list[object] = []
         outputs = program.outputs
         self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
 
     @functools.cached_property
-    def staged(self) -> Any:
+    def staged(self) -> Pure:
         """The program as one equation, which an enclosing trace lowers once for all its calls."""
         call: Any = functools.partial(Program.__call__, self.program)
         call.__name__ = self.program.name
         return jax.jit(call)
 
-    def run_slowly(self, arrays: Arrays) -> list[Any]:
+    def run_slowly(self, arrays: Arrays) -> list[jax.Array]:
         if not is_eager():
-            return cross(self.program.refs, self.program.uses, self.staged, arrays)
+            return run(self.program.refs, self.program.uses, self.staged, arrays)
         self.executable = Executable(self.program, arrays, donate=self.donate)
         return self.executable(arrays)
 
-    def keep(self, table: dict[Any, Any], key: Any, by_identity: list[Any]) -> None:
+    def keep(
+        self, table: dict[Hashable, "_Trace"], key: Hashable, by_identity: list[object]
+    ) -> None:
         """Stays in `table` for as long as all the objects live whose `id` is in the key."""
         for value in by_identity:
             try:
@@ -116,7 +126,12 @@ class _Trace:
 
 class _Jit(Transformed):
     def __init__(
-        self, fn: Callable[..., Any], numbers: Any, names: Any, donate: bool, max_traces: int | None
+        self,
+        fn: Callable[..., Any],
+        numbers: int | Iterable[int],
+        names: str | Iterable[str],
+        donate: bool,
+        max_traces: int | None,
     ) -> None:
         super().__init__(fn)
         self._parameters = Parameters(fn, numbers, names)
@@ -130,18 +145,17 @@ class _Jit(Transformed):
         return {**super().__getstate__(), "_trace_count": 0, "_last_summary": {}}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Most calls pass only a module and arrays, for which this is the key that `_call` makes.
-        # For any other argument it finds nothing, since the `id` in a key is of a live object.
+        # Most calls pass only modules and arrays, for which `_call` would make the same key. For
+        # any other argument this finds nothing, since the `id` in a key is of a live object.
         if not kwargs:
             owner = args[0] if args and isinstance(args[0], Composite) else self
-            types = [x.aval if type(x) is ConcreteArray else id(x) for x in args]
-            trace = owner._cx_memo.get((id(self), None, circumstances(), *types))
-            if trace is not None and trace.executable is not None and is_eager():
+            cached = owner._cx_memo.get(cache_key(self, None, args))
+            if cached is not None and cached.executable is not None and is_eager():
                 arrays = [x for x in args if type(x) is ConcreteArray]
-                return trace.rebuild(trace.executable(arrays))
+                return cached.rebuild(cached.executable(arrays))
         return self._call(args, kwargs)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: Args, kwargs: Kwargs) -> PyTree:
         # No Python here may grow with the number of cells in a module.
         if jit_is_disabled():
             return self._fn(*args, **kwargs)
@@ -149,44 +163,29 @@ class _Jit(Transformed):
             args, kwargs = self._parameters.mark_static(args, kwargs)
         is_flat = not kwargs and all(map(isinstance, args, _always_leaf_types))
         leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_opaque)
-        settings = circumstances()
-        signature = [id(self), structure, settings]
-        arrays = []
-        by_identity: list[Any] = [self]
-        owner: Composite = self
-        for leaf in leaves:
-            if type(leaf) is ConcreteArray:
-                arrays.append(leaf)
-                signature.append(leaf.aval)
-            elif isinstance(leaf, Opaque):
-                by_identity.append(leaf)
-                signature.append(id(leaf))
-                if owner is self and isinstance(leaf, Composite):
-                    owner = leaf
-            elif type(leaf) is np.ndarray:
-                arrays.append(leaf)
-                signature.append(numpy_type(leaf.shape, leaf.dtype, settings))
-            elif is_numeric(leaf):
-                arrays.append(leaf)
-                signature.append(jax.typeof(leaf))
-            else:
-                signature.append(self._key_of(leaf, args, kwargs, by_identity))
-        key = tuple(signature)
+        by_identity: list[object] = [self]
+        key = cache_key(
+            self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
+        )
+        arrays = [x for x in leaves if type(x) is ConcreteArray or is_numeric(x)]
+        owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
-        trace = owner._cx_memo.get(key)
-        if trace is None:
-            trace = _Trace(self._trace(args, kwargs), self._donate)
+        cached = owner._cx_memo.get(key)
+        if cached is None:
+            cached = _Trace(self._trace(args, kwargs), self._donate)
             # A program that holds an enclosing trace's values is good for this call alone.
-            if not any(map(numerics.is_traced, (*trace.program.refs, *trace.program.consts))):
-                trace.keep(owner._cx_memo, key, by_identity)
-        if trace.executable is not None and is_eager():
-            return trace.rebuild(trace.executable(arrays))
-        return trace.rebuild(trace.run_slowly(arrays))
+            if not any(map(numerics.is_traced, (*cached.program.refs, *cached.program.consts))):
+                cached.keep(owner._cx_memo, key, by_identity)
+        if cached.executable is not None and is_eager():
+            return cached.rebuild(cached.executable(arrays))
+        return cached.rebuild(cached.run_slowly(arrays))
 
-    def _key_of(
-        self, leaf: Any, args: tuple[Any, ...], kwargs: dict[str, Any], by_identity: list[Any]
-    ) -> Any:
-        if isinstance(leaf, jax.Ref) or self._parameters.is_self(leaf, args):
+    def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
+        if type(leaf) is np.ndarray:
+            return numpy_type(leaf.shape, leaf.dtype, settings_token())
+        if not isinstance(leaf, Opaque) and is_numeric(leaf):
+            return jax.typeof(leaf)
+        if isinstance(leaf, Opaque | jax.Ref) or self._parameters.is_self(leaf, args):
             by_identity.append(leaf)
             return id(leaf)
         if isinstance(leaf, Static):
@@ -203,10 +202,10 @@ class _Jit(Transformed):
                 "or make it a cx.Module"
             )
         name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
-        raise TypeError(f"The argument {name} of {boundary.name_of(self._fn)} {problem}.")
+        raise TypeError(f"The argument {name} of {name_of(self._fn)} {problem}.")
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        name = boundary.name_of(self._fn)
+    def _trace(self, args: Args, kwargs: Kwargs) -> Program:
+        name = name_of(self._fn)
         summary = {} if self._max_traces is None else self._parameters.summary(args, kwargs)
         if self._trace_count == self._max_traces:
             raise RuntimeError(
@@ -218,7 +217,7 @@ class _Jit(Transformed):
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
         call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
         try:
-            program = boundary.trace(lambda xs, _: call(xs), boundary.types_of(arrays), name=name)
+            program = trace(lambda xs, _: call(xs), types_of(arrays), name=name)
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
             leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())))

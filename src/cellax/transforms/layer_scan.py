@@ -1,10 +1,13 @@
 """`LayerScan`: a stack of layers that is called like a loop over them, and traced once."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from cellax.transforms.scan import check_remat, scan
+from cellax.core.types import Policy, PyTree
+from cellax.transforms.loops.scan import check_remat, scan
 from cellax.trees.stack import Stack
+
+T = TypeVar("T")
 
 
 class LayerScan(Stack):
@@ -22,11 +25,11 @@ class LayerScan(Stack):
 
     def __init__(
         self,
-        factory: Callable[[], Any],
+        factory: Callable[[], PyTree],
         count: int,
         *,
         remat: int = 0,
-        policy: Callable[..., Any] | None = None,
+        policy: Policy | None = None,
         memory: int | str | None = None,
         unroll: int | bool = 1,
     ) -> None:
@@ -34,8 +37,8 @@ class LayerScan(Stack):
         self._options = {"remat": remat, "policy": policy, "memory": memory, "unroll": unroll}
         super().__init__(factory, count)
 
-    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        def layer(x: Any, member: Any) -> tuple[Any, None]:
+    def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
+        def layer(x: T, member: Callable[..., T]) -> tuple[T, None]:
             return member(x, *args, **kwargs), None
 
         return scan(layer, x, self, **self._options)[0]

@@ -3,7 +3,7 @@
 import numbers
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from cellax.core.opaque import Composite
 
@@ -12,14 +12,13 @@ class Transformed(Composite):
     _fn: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        if not callable(fn):
-            raise TypeError(f"A transform takes a function, not a {type(fn).__name__}.")
+        check_function(fn)
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             if hasattr(fn, name):
                 setattr(self, name, getattr(fn, name))
         self.__wrapped__ = self._fn = fn
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
 
     def _cx_parts(self) -> dict[str, Any]:
@@ -30,7 +29,12 @@ class Transformed(Composite):
         return f"<cellax {type(self).__name__.strip('_').lower()} of {self._fn!r}>"
 
 
-def check_count(count: Any, name: str) -> None:
+def check_function(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"A transform takes a function, not a {type(fn).__name__}.")
+
+
+def check_count(count: object, name: str) -> None:
     if count is not None and (
         isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1
     ):

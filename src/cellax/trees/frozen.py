@@ -1,12 +1,14 @@
 """Read-only copies of lists, dicts and NumPy arrays, for the attributes of a module."""
 
-import collections
+import copy
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
+from cellax.core.nodes import DICT, KINDS, SEQUENCE, kind_of
 from cellax.core.opaque import is_opaque
+from cellax.core.types import PyTree
 
 WHY_FROZEN = (
     "A module is frozen once __init__ returns, since a compiled step would not see the change. "
@@ -15,28 +17,33 @@ WHY_FROZEN = (
 
 
 def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise TypeError(f"Cannot change a {type(self).__base__.__name__} in a module. {WHY_FROZEN}")  # type: ignore[union-attr]
+    raise TypeError(f"Cannot change a {type(self.copy()).__name__} in a module. {WHY_FROZEN}")
 
 
-class FrozenList(list[Any]):
+class _Frozen:
+    """It pickles as the plain container, which its module freezes again as it is loaded."""
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return type(self.copy()), (self.copy(),)
+
+    def __copy__(self: Any) -> Any:
+        return type(self)(self)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        return type(self)(copy.deepcopy(self.copy(), memo))
+
+
+class FrozenList(_Frozen, list[Any]):
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenList, (list(self),)
 
-
-class FrozenDict(dict[Any, Any]):
+class FrozenDict(_Frozen, dict[Any, Any]):
     clear = pop = popitem = setdefault = update = _refuse
     __setitem__ = __delitem__ = __ior__ = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenDict, (dict(self),)
 
-
-LISTS = (list, FrozenList)
-DICTS = (dict, FrozenDict, collections.OrderedDict, collections.defaultdict)
-
+KINDS.update({FrozenList: SEQUENCE, FrozenDict: DICT})
 jax.tree_util.register_pytree_with_keys(
     FrozenList,
     lambda items: ([(jax.tree_util.SequenceKey(i), v) for i, v in enumerate(items)], None),
@@ -52,18 +59,18 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def freeze(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> Any:
+def freeze(value: PyTree, name: str, enclosing: tuple[int, ...] = ()) -> PyTree:
     if id(value) in enclosing:
         raise ValueError(f"{name} contains itself. A tree of cells cannot have a cycle.")
-    enclosing = (*enclosing, id(value))
-    if type(value) in LISTS:
-        return FrozenList(freeze(item, name, enclosing) for item in value)
-    if type(value) in DICTS:
-        return FrozenDict((key, freeze(item, name, enclosing)) for key, item in value.items())
-    if type(value) is tuple:
-        return tuple(freeze(item, name, enclosing) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(freeze(item, name, enclosing) for item in value)
+    kind = kind_of(value)
+    if kind in (SEQUENCE, DICT) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [
+            freeze(item, name, (*enclosing, id(value))) for _, item in kind.children(value) or ()
+        ]
+        twin = kind.rebuild(value, items)
+        return (
+            twin if isinstance(twin, tuple) else (FrozenDict if kind is DICT else FrozenList)(twin)
+        )
     if type(value) is set:
         return frozenset(value)
     if isinstance(value, np.ndarray) and (value.flags.writeable or not value.flags.owndata):
@@ -72,17 +79,10 @@ def freeze(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> Any:
     return value
 
 
-def thaw(tree: Any) -> Any:
+def thaw(tree: PyTree) -> PyTree:
     """`tree` with plain lists and dicts, which JAX tells from the read-only ones."""
-
-    def plain(node: Any) -> Any:
-        return (
-            thaw(list(node) if type(node) is FrozenList else dict(node))
-            if is_frozen(node)
-            else node
-        )
-
-    def is_frozen(node: Any) -> bool:
-        return type(node) in (FrozenList, FrozenDict)
-
-    return jax.tree.map(plain, tree, is_leaf=lambda node: is_frozen(node) or is_opaque(node))
+    return jax.tree.map(
+        lambda node: thaw(node.copy()) if isinstance(node, _Frozen) else node,  # type: ignore[attr-defined]
+        tree,
+        is_leaf=lambda node: isinstance(node, _Frozen) or is_opaque(node),
+    )

@@ -1,14 +1,17 @@
 """Checks that two members of a stack are alike, and pairs up their cells."""
 
 import types
+from collections.abc import Set
 from typing import Any, NoReturn
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.kinds import Narrowed
+from cellax.core.nodes import LEAF, holdings, join, kind_of
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite
-from cellax.core.reach import holdings, join, reachable
+from cellax.core.protocol import traits
+from cellax.core.reach import reachable_cells
+from cellax.core.types import PyTree
 
 _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
 
@@ -16,26 +19,23 @@ _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.Me
 class Match:
     """Member `number` laid over member 0. `partners` maps each cell of that to one of this."""
 
-    def __init__(self, first: Any, other: Any, number: int) -> None:
+    def __init__(self, first: PyTree, other: PyTree, number: int) -> None:
         self.number = number
         self.partners: dict[Cell, Cell] = {}
-        self._compared: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._compared: dict[tuple[int, int], tuple[object, object]] = {}
         self._compare(first, other, "")
 
     def _compare(self, a: Any, b: Any, path: str) -> None:
         if a is b:
-            for inner, held in reachable(a):
-                if isinstance(held, Cell):
-                    self._pair(held, held, join(path, inner))
+            for inner, held in reachable_cells(a):
+                self._pair(held, held, join(path, inner))
             return
         if (id(a), id(b)) in self._compared:
             return
         self._compared[id(a), id(b)] = (a, b)
         if type(a) is not type(b):
             self._refuse(path, type(a).__name__, type(b).__name__)
-        elif isinstance(a, Narrowed):
-            self._pair(a._kept, b._kept, path)
-        elif isinstance(a, Cell):
+        elif isinstance(a, Cell) and kind_of(a) is LEAF:
             self._pair(a, b, path)
         elif numerics.is_array(a):
             if not (
@@ -46,9 +46,7 @@ class Match:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
                 self._refuse(path, a, b)
             self._compare_parts(a, b, path)
-        elif isinstance(a, _COMPARED_BY_PARTS) or (
-            not isinstance(a, type | types.ModuleType | set | frozenset) and holdings(a)
-        ):
+        elif isinstance(a, _COMPARED_BY_PARTS) or (holdings(a) and not isinstance(a, Set)):
             self._compare_parts(a, b, path)
         elif a != b and (a == a or b == b):  # NaN matches NaN.
             self._refuse(path, a, b)
@@ -66,12 +64,14 @@ class Match:
     def _pair(self, a: Cell, b: Cell, path: str) -> None:
         if type_text(a) != type_text(b):
             self._refuse(path, type_text(a), type_text(b), "Stack only members that are alike.")
-        if (a._merge, a._rollback) != (b._merge, b._rollback):
+        if (traits(a).merge, traits(a).rollback) != (traits(b).merge, traits(b).rollback):
             self._refuse(path, "one merge or rollback", "another", "Give them the same options.")
         if self.partners.setdefault(a, b) is not b:
             self._refuse(path, "a tied cell", "a separate one", "Tie the same cells in each.")
 
-    def _refuse(self, path: str, first: Any, other: Any, remedy: str | None = None) -> NoReturn:
+    def _refuse(
+        self, path: str, first: object, other: object, remedy: str | None = None
+    ) -> NoReturn:
         remedy = remedy or (
             "Members share one program, so what differs between them must be in a cell: use "
             "cx.State or cx.wrap, and optax.inject_hyperparams for an optimiser's settings."

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
+from cellax.core.nodes import join
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Composite, attributes
-from cellax.core.reach import join
+from cellax.core.protocol import annotate
+from cellax.core.types import PyTree
 from cellax.trees import paths
 from cellax.trees.copying import refuse_originals
 from cellax.trees.frozen import WHY_FROZEN, freeze
-from cellax.trees.snapshot import take_apart
-from cellax.trees.tree import cells
+from cellax.trees.paths import cells
+from cellax.trees.snapshot import Template, take_apart
 
 
 class _Freezing(abc.ABCMeta):
@@ -83,7 +85,7 @@ class Module(Composite, metaclass=_Freezing):
             remedy = f"To write to the cell: self.{name}[...] = value." if is_cell else WHY_FROZEN
             raise AttributeError(f"Cannot change {type(self).__name__}.{name}. {remedy}")
 
-    def _cx_arrays(self) -> tuple[list[Any], Any] | None:
+    def _cx_arrays(self) -> tuple[list[Any], Template] | None:
         return take_apart(self) if hasattr(self, "_cx_frozen") else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -101,14 +103,19 @@ class Module(Composite, metaclass=_Freezing):
         return "\n".join([f"{type(self).__name__}({count:,} parameters)", *lines])
 
 
-def _name_cells(value: Any, name: str, enclosing: tuple[int, ...] = ()) -> None:
+def _name_cells(value: PyTree, name: str) -> None:
     """Names each cell after the first attribute that holds it, for errors to use."""
-    if isinstance(value, Cell):
-        value._name = value._name or name
-    elif not isinstance(value, Composite) and id(value) not in enclosing:
-        for key, child in paths.branches(value) or ():
-            _name_cells(child, join(name, key), (*enclosing, id(value)))
+    seen: dict[int, object] = {}  # A cycle is for `freeze` and `cells` to report.
+
+    def stops(_: str, node: object) -> bool:
+        is_new = id(node) not in seen
+        seen[id(node)] = node
+        return isinstance(node, Composite | Cell) or not is_new
+
+    for path, leaf in paths.leaves(value, stops):
+        if isinstance(leaf, Cell):
+            annotate(leaf, name=join(name, path))
 
 
-def _is_foreign_wrapper(value: Any) -> bool:
+def _is_foreign_wrapper(value: object) -> bool:
     return hasattr(value, "__wrapped__") and not isinstance(value, Composite | types.MethodType)

@@ -1,61 +1,77 @@
 """Walking trees, and the paths that name their leaves."""
 
-import functools
-import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, overload
 
-import jax
+from cellax.core.cell import Cell
+from cellax.core.nodes import Parts, branches, join
+from cellax.core.protocol import describe, traits
+from cellax.core.types import PyTree
 
-from cellax.core.kinds import Narrowed
-from cellax.core.opaque import Composite
-from cellax.core.reach import ATOMS, Parts, join
-from cellax.trees.frozen import DICTS, LISTS
+CellT = TypeVar("CellT", bound=Cell)
 
 
-def branches(node: Any) -> Parts | None:
-    """The named children of `node` in the order of assignment, or None for a leaf."""
-    if isinstance(node, Composite):
-        return list(node._cx_parts().items())
-    if isinstance(node, ATOMS):
-        return None
-    if type(node) in DICTS:
-        return [(str(key), child) for key, child in node.items()]
-    if type(node) in LISTS or type(node) is tuple:
-        return [(str(i), child) for i, child in enumerate(node)]
-    # A module stays in sight behind `functools.partial`, `jax.jit` and the like.
-    inner = node.func if isinstance(node, functools.partial) else _unwrapped(node)
-    if isinstance(inner, Composite):
-        return [("", inner)]
-    return pytree_level(node)[0]
+@overload
+def cells(tree: PyTree) -> dict[str, Cell]: ...
 
 
-def _unwrapped(node: Any) -> Any:
-    while not isinstance(node, Composite | types.MethodType):
-        if "__wrapped__" not in getattr(node, "__dict__", ()):
-            break
-        node = node.__wrapped__
-    return node
+@overload
+def cells(tree: PyTree, kind: type[CellT]) -> dict[str, CellT]: ...
 
 
-def pytree_level(node: Any) -> tuple[Parts | None, Any]:
-    """One level of a pytree node of any type, and the structure that puts it back together."""
-    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    if pairs and pairs[0][1] is node:
-        return None, structure
-    return [(jax.tree_util.keystr(keys, simple=True), child) for keys, child in pairs], structure
+def cells(tree: PyTree, kind: type[Cell] = Cell) -> dict[str, Any]:
+    """The cells of `tree` that are a `kind`, by dotted path. A tied cell comes once.
+
+    >>> w = cx.Param(1.0)
+    >>> cx.cells({"layers": [w, w], "steps": cx.State(0)})
+    {'layers.0': Param(float32[]), 'steps': State(int32[])}
+    """
+    return {names[0]: cell for cell, names in cell_paths(tree).items() if isinstance(cell, kind)}
 
 
-def leaves(node: Any, path: str = "", enclosing: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every leaf with its path. One that stands in two places comes twice."""
-    children = branches(node)
-    if children is None:
-        yield path, node._kept if isinstance(node, Narrowed) else node
-        return
-    if id(node) in enclosing:
+def cell_paths(tree: PyTree) -> dict[Cell, list[str]]:
+    """Each cell of `tree` with all its paths."""
+    found: dict[Cell, list[str]] = {}
+    by_path: dict[str, Cell] = {}
+    for path, leaf in leaves(tree):
+        if isinstance(leaf, Cell):
+            if by_path.setdefault(path, leaf) is not leaf:
+                raise ValueError(
+                    f"{describe(by_path[path])} and {describe(leaf)} both have the path "
+                    f"'{path}'. Rename one of the keys or attributes that lead to them."
+                )
+            found.setdefault(leaf, []).append(path)
+    return found
+
+
+def walk(
+    node: PyTree,
+    is_leaf: Callable[[str, object], bool] = lambda path, node: False,
+    path: str = "",
+    enclosing: tuple[int, ...] = (),
+) -> Iterator[tuple[str, Any, Parts | None]]:
+    """Every node with its path and its branches, parents first. One in two places comes twice."""
+    children = None if is_leaf(path, node) else branches(node)
+    if children is not None and id(node) in enclosing:
         raise ValueError(
             f"'{path}' leads back to a {type(node).__name__} that contains it. A tree of cells "
             "cannot have a cycle: give the child only the cells that it needs."
         )
-    for name, child in children:
-        yield from leaves(child, join(path, name), (*enclosing, id(node)))
+    yield path, node, children
+    for name, child in children or ():
+        yield from walk(child, is_leaf, join(path, name), (*enclosing, id(node)))
+
+
+def leaves(
+    tree: PyTree, is_leaf: Callable[[str, object], bool] = lambda path, node: False
+) -> Iterator[tuple[str, Any]]:
+    return ((path, node) for path, node, children in walk(tree, is_leaf) if children is None)
+
+
+def member_path(cell: Cell, path: str, index: tuple[int, ...]) -> str:
+    """The path that one member's part of a stacked cell would have if the stacks were lists."""
+    parts = path.split(".") if path else []
+    length = len(parts)
+    for number, depth in reversed(list(zip(index, traits(cell).stack_depths, strict=True))):
+        parts.insert(max(length - depth, 0), str(number))
+    return ".".join(parts)

@@ -1,17 +1,20 @@
 """`replace`: a copy of a tree with one node changed, sharing every other cell."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from cellax.core.nodes import Parts, branches, join
 from cellax.core.opaque import Composite
-from cellax.core.reach import Parts, join, reachable
-from cellax.trees import paths
+from cellax.core.reach import reachable
+from cellax.core.types import PyTree
 from cellax.trees.copying import Copier
 from cellax.trees.module import Module
 from cellax.trees.stack import Stack
 
+T = TypeVar("T")
 
-def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
+
+def replace(tree: T, path: str, fn: Callable[[Any], PyTree]) -> T:
     """A copy of `tree` with `fn(node)` in place of the node at `path`. Other cells are shared.
 
     Through a `Stack`, `fn` runs once for each member. This is how adapters go into a model.
@@ -26,7 +29,7 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
     trail = _trail(tree, "", path)
     if trail[-1][0] != path:
         nearest, node = trail[-1]
-        names = [join(nearest, name) for name, _ in paths.branches(node) or ()]
+        names = [join(nearest, name) for name, _ in branches(node) or ()]
         raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
     parents = {id(node): at for at, node in trail if at != path and isinstance(node, Composite)}
     replacer = _Replacer(path, fn, parents)
@@ -44,9 +47,9 @@ def replace(tree: Any, path: str, fn: Callable[[Any], Any]) -> Any:
     return twin
 
 
-def _trail(node: Any, path: str, target: str) -> Parts:
+def _trail(node: PyTree, path: str, target: str) -> Parts:
     """The nodes on the way to `target`, as far as it can be followed."""
-    for name, child in () if path == target else paths.branches(node) or ():
+    for name, child in () if path == target else branches(node) or ():
         inner = join(path, name)
         if not inner or f"{target}.".startswith(f"{inner}."):
             return [(path, node), *_trail(child, inner, target)]
@@ -59,9 +62,9 @@ class _Replacer(Copier):
     def __init__(self, target: str, fn: Callable[[Any], Any], parents: dict[int, str]) -> None:
         super().__init__(lambda _, leaf: leaf)
         self.target, self.fn, self.parents = target, fn, parents
-        self.made: list[Any] = []
+        self.made: list[PyTree] = []
 
-    def copy(self, node: Any, path: str) -> Any:
+    def copy(self, node: PyTree, path: str) -> PyTree:
         path = self.parents.get(id(node), path)
         if path == self.target:
             self.made = self.made or [self.fn(node)]

@@ -2,23 +2,27 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
-from cellax.core import boundary, numerics, refs
+from cellax.core import numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.opaque import Composite, is_opaque
-from cellax.core.reach import reachable
+from cellax.core.nodes import branches
+from cellax.core.opaque import Composite, Opaque, is_opaque, stood_for
+from cellax.core.protocol import annotate, cell_like, describe, invalidate, traits
+from cellax.core.reach import reachable, reachable_cells
 from cellax.core.scope import serials
+from cellax.core.types import PyTree
+from cellax.program.trace import trace
 from cellax.trees import paths
 from cellax.trees.copying import substitute
 from cellax.trees.matching import Match
 from cellax.trees.module import Module
-from cellax.trees.tree import cell_paths
+from cellax.trees.paths import cell_paths, cells
 
-_RETIRED = (
+_MERGED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
     "Reach it through the member that scan or a map hands you"
 )
@@ -38,11 +42,13 @@ class Stack(Module):
     {'weight': Param(float32[5,3,2]), 'bias': Param(float32[5,3])}
     """
 
-    _tree: Any  # A member, but with stacked cells.
-    _stacked: tuple[Any, ...]  # Those cells; in a snapshot, the arrays that stand for them.
+    _tree: PyTree  # A member, but with stacked cells.
+    _stacked: tuple[
+        Cell | jax.Array, ...
+    ]  # Those cells; in a snapshot, the arrays that stand for them.
     _count: int
 
-    def __init__(self, factory: Callable[[], Any], count: int) -> None:
+    def __init__(self, factory: Callable[[], PyTree], count: int) -> None:
         if isinstance(count, bool) or operator.index(count) < 0:
             raise ValueError(f"A Stack's count must be 0 or more, not {count!r}.")
         if isinstance(factory, Module) or not callable(factory):
@@ -54,18 +60,18 @@ class Stack(Module):
         members = [factory() for _ in range(count)] or [_sample_member(factory)]
         columns = _columns(members)
         for first, column in list(columns.items()):
-            old = [cell for cell in column if cell._serial < first_serial]
+            old = [cell for cell in column if traits(cell).serial < first_serial]
             if column[1] is first if count > 1 else old:
                 del columns[first]
             elif old:
                 raise ValueError(
-                    f"{old[0]._describe()} existed before the Stack, so it would be shared, but "
+                    f"{describe(old[0])} existed before the Stack, so it would be shared, but "
                     "only one member has it. For members that exist already, use Stack.of(members)."
                 )
-        self._hold(members, columns, int(count), {}, retire=True)
+        self._hold(members, columns, int(count), {}, consume=True)
 
     @classmethod
-    def of(cls, members: Iterable[Any]) -> Self:
+    def of(cls, members: Iterable[PyTree]) -> Self:
         """A stack with the values of `members`, which stay as they are.
 
         A cell that all of two or more members have is shared; the others are copied.
@@ -79,33 +85,36 @@ class Stack(Module):
             if len(column) == 1 or column[1] is not first
         }
         stack = Composite.__new__(cls)
-        stack._hold(members, columns, len(members), {}, retire=False)  # type: ignore[attr-defined]
+        stack._hold(members, columns, len(members), {}, consume=False)  # type: ignore[attr-defined]
         stack.__setstate__(stack.__getstate__())
         return stack  # type: ignore[return-value]
 
     def _hold(
         self,
-        members: list[Any],
+        members: list[PyTree],
         columns: Columns,
         count: int,
         reused: Mapping[int, Cell],
         *,
-        retire: bool,
+        consume: bool,
     ) -> None:
         """Stacks the columns, but for those that `reused` has, by the id of their first cell."""
         first = members[0]
-        substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))  # Fail before we retire.
+        substitute(
+            first, dict.fromkeys(map(id, columns), jnp.zeros(()))
+        )  # Fail before any cell ends.
         stacked, listed = _traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
             whole = reused.get(id(cell))
             if whole is None:
                 value = jnp.stack([member_cell.get() for member_cell in column])
-                whole = cell._holding(value if count else value[:0])
+                whole = cell_like(cell, value if count else value[:0])
                 path = next(iter(listed.get(cell, ())), "")
-                whole._member_depths = (len(path.split(".")) if path else 0, *cell._member_depths)
+                depth = len(path.split(".")) if path else 0
+                annotate(whole, stack_depths=(depth, *traits(cell).stack_depths))
             stacked[id(cell)] = whole
-            for member_cell in column if retire else ():
-                member_cell._retire(_RETIRED)
+            for member_cell in column if consume else ():
+                invalidate(member_cell, _MERGED)
         self._tree = substitute(first, stacked)
         self._stacked, self._count = tuple(stacked.values()), count
 
@@ -122,7 +131,7 @@ class Stack(Module):
         columns = {
             first: column
             for first, column in _columns(members).items()
-            if (column[1] is not first if self._count > 1 else first._serial > first_serial)
+            if (column[1] is not first if self._count > 1 else traits(first).serial > first_serial)
         }
         reused = {
             id(column[0]): whole
@@ -133,21 +142,21 @@ class Stack(Module):
         }
         twin: Any = Composite.__new__(type(self))
         vars(twin).update(self.__getstate__())
-        twin._hold(members, columns, self._count, reused, retire=False)
+        twin._hold(members, columns, self._count, reused, consume=False)
         twin.__setstate__(twin.__getstate__())
         return twin
 
     def __len__(self) -> int:
         return self._count
 
-    def unstack(self) -> list[Any]:
+    def unstack(self) -> list[PyTree]:
         """The members as a list of separate copies. Shared cells stay shared."""
         return [
             substitute(self._tree, {id(part): _row(part, i) for part in self._per_member()})
             for i in range(self._count)
         ]
 
-    def _per_member(self) -> list[Any]:
+    def _per_member(self) -> list[Cell | jax.Array]:
         """The cells or arrays whose leading axis runs over the members."""
         return [leaf for _, leaf in paths.leaves(self._stacked)]
 
@@ -157,33 +166,49 @@ class Stack(Module):
     def __getattr__(self, name: str) -> Any:
         """Follows a path: `stack.w` is the stacked cell, and `stack.attention` is a Stack."""
         state = vars(self)
-        parts: Mapping[str, Any] = dict(paths.branches(state.get("_tree")) or ())
+        parts: Mapping[str, Any] = dict(branches(state.get("_tree")) or ())
         if name not in parts:
             raise AttributeError(
                 f"{type(self).__name__} has no attribute '{name}'. To call a method of each "
                 "member, pass the stack to cx.scan as xs."
             )
-        return jax.tree.map(self._view, parts[name], is_leaf=is_opaque)
+        return jax.tree.map(self._part, parts[name], is_leaf=is_opaque)
 
-    def _view(self, part: Any) -> Any:
+    def _part(self, part: object) -> object:
         if not isinstance(part, Module):
             return part
         if id(part) not in self._cx_memo:
-            view = self._cx_memo[id(part)] = Composite.__new__(Stack)
-            view.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
+            stack = self._cx_memo[id(part)] = Composite.__new__(Stack)
+            stack.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
         return self._cx_memo[id(part)]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise TypeError(
             "A Stack has no separate members to loop over. Pass it to cx.scan as xs, or take "
             "copies with stack.unstack()."
         )
 
 
-def _columns(members: list[Any]) -> Columns:
+class Mapped(NamedTuple):
+    """A cell, module or stack, as a loop or map sees it."""
+
+    member: PyTree  # What the function gets, once the parts are cut down.
+    parts: list[Cell | jax.Array]  # What is cut. A snapshot has arrays.
+    length: int | None  # Only a stack has one.
+
+
+def unwrap(tree: Opaque) -> Mapped:
+    tree = stood_for(tree)
+    if isinstance(tree, Stack):
+        return Mapped(tree._tree, tree._per_member(), len(tree))
+    snapshot = tree._cx_arrays() if isinstance(tree, Opaque) else None
+    return Mapped(tree, list(cells(tree).values()) if snapshot is None else snapshot[0], None)
+
+
+def _columns(members: list[PyTree]) -> Columns:
     """For each cell of the first member, the cell in its place in every member."""
     first = members[0]
-    columns = {cell: [cell] for _, cell in reachable(first) if isinstance(cell, Cell)}
+    columns = {cell: [cell] for _, cell in reachable_cells(first)}
     for number, member in enumerate(members[1:], start=1):
         for cell, partner in Match(first, member, number).partners.items():
             columns[cell].append(partner)
@@ -193,14 +218,14 @@ def _columns(members: list[Any]) -> Columns:
         if len(distinct) not in (1, len(column)) or not taken.isdisjoint(distinct):
             repeated = next(cell for cell in column if cell in taken or column.count(cell) > 1)
             raise ValueError(
-                f"{repeated._describe()} stands in several places of a Stack, but not in the same "
+                f"{describe(repeated)} stands in several places of a Stack, but not in the same "
                 "place of every member. Share a cell among all members, or among none."
             )
         taken |= distinct
     return columns
 
 
-def _traced_arrays(members: list[Any]) -> dict[int, Any]:
+def _traced_arrays(members: list[PyTree]) -> dict[int, Cell | jax.Array]:
     """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
     found = [[x for _, x in reachable(member) if numerics.is_traced(x)] for member in members]
     return {
@@ -210,9 +235,13 @@ def _traced_arrays(members: list[Any]) -> dict[int, Any]:
     }
 
 
-def _sample_member(factory: Callable[[], Any]) -> Any:
+def _sample_member(factory: Callable[[], PyTree]) -> PyTree:
     """A member to take shapes from, made without a trace of it in any other cell."""
-    program = boundary.trace(lambda *_: (factory(), None)[1], [])
+
+    def make_and_drop(*_: object) -> None:
+        factory()
+
+    program = trace(make_and_drop, [])
     changed = [program.refs[i] for i in program.written]
     before = [refs.load(ref) for ref in changed]
     member = factory()
@@ -220,5 +249,5 @@ def _sample_member(factory: Callable[[], Any]) -> Any:
     return member
 
 
-def _row(part: Any, index: int) -> Any:
-    return part._holding(part[index]) if isinstance(part, Cell) else part[index]
+def _row(part: Cell | jax.Array, index: int) -> Cell | jax.Array:
+    return cell_like(part, part[index]) if isinstance(part, Cell) else part[index]

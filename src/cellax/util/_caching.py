@@ -5,14 +5,15 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cellax.core.private_jax import trace_settings
+from cellax.core.types import Args, Kwargs
+from cellax.private_jax.internals import trace_settings
 from cellax.util._keys import typed_key
 
 
 class _Call:
     """The arguments of a call, which compare by a key."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args, self.kwargs = args, kwargs  # Held, so that no `id` in the key is used again.
         self.key = typed_key((args, tuple(sorted(kwargs.items()))), []), trace_settings()
 

@@ -1,0 +1,81 @@
+"""`inspect`: what a function would do to cells, without running it."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from cellax.core.cell import Cell
+from cellax.core.nodes import variables_of
+from cellax.core.protocol import cell_of, traits
+from cellax.core.reach import reachable_cells
+from cellax.core.refs import Use
+from cellax.core.types import Args, Arrays, Kwargs
+from cellax.debug.printing import Printer
+from cellax.program.trace import Program, trace_call
+from cellax.runtime.executable import temporary_bytes
+from cellax.runtime.signature import Parameters
+
+
+def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection":
+    """Traces `fn(*args, **kwargs)` and runs nothing. Print the result to see the program.
+
+    The result has `reads`, `writes` and `accumulates`, which are lists of cells, and
+    `temp_bytes`, which is XLA's figure for the temporary memory of the compiled call.
+
+    >>> calls, gain = cx.State(0), cx.Param(2.0)
+    >>> def scale(x):
+    ...     calls.addupdate(1)
+    ...     return x * gain[...]
+    >>> print(cx.inspect(scale, jnp.ones(())))
+    scale(a: float32[]):
+      calls[...] += 1
+      b <- gain[...]
+      c: float32[] = mul a b
+      return c
+    """
+    program, arrays = trace_call(fn, args, kwargs)
+    return Inspection(program, arrays, _variable_names(fn, args, kwargs))
+
+
+class Inspection:
+    def __init__(self, program: Program, arrays: Arrays, names: Mapping[Cell, str]) -> None:
+        self._program, self._arrays = program, arrays
+        owners = [cell_of(ref) for ref in program.refs]
+        labels = [
+            "ref" if c is None else traits(c).name or names.get(c) or type(c).__name__
+            for c in owners
+        ]
+        self._labels = list(_made_distinct(labels))
+
+        def used(how: Use) -> list[Cell]:
+            pairs = zip(owners, program.uses, strict=True)
+            return [cell for cell, use in pairs if cell is not None and use & how]
+
+        self.reads, self.accumulates = used(Use.READ), used(Use.ADD)
+        self.writes = used(Use.WRITE | Use.DRAW)
+
+    @functools.cached_property
+    def temp_bytes(self) -> int:
+        return temporary_bytes(self._program, self._arrays)
+
+    def __repr__(self) -> str:
+        jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
+        names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
+        return "\n".join(Printer().block(self._program.name, jaxpr, names))
+
+
+def _variable_names(fn: Any, args: Args, kwargs: Kwargs) -> dict[Cell, str]:
+    """Names for the cells that no module has named: the variables and arguments that hold them."""
+    variables = Parameters(fn, (), ()).named_leaves(args, kwargs)
+    while hasattr(fn, "__wrapped__"):
+        fn = fn.__wrapped__
+    if isinstance(function := getattr(fn, "__func__", fn), types.FunctionType):
+        variables |= variables_of(function)
+    return {cell: path for path, cell in reachable_cells(variables)}
+
+
+def _made_distinct(labels: list[str]) -> Iterator[str]:
+    for i, label in enumerate(labels):
+        earlier = labels[:i].count(label)
+        yield f"{label}#{earlier + 1}" if earlier else label

@@ -1,0 +1,140 @@
+"""The private names of JAX that cellax uses, each behind a function of ours."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+
+TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
+
+
+def unsupported(part: str) -> str:
+    return (
+        f"cellax relies on {part}, which differs in JAX {jax.__version__}. Upgrade cellax, or "
+        f"install a JAX that it is tested with: {', '.join(TESTED_VERSIONS)}."
+    )
+
+
+try:
+    from jax._src import config, core
+    from jax._src.array import ArrayImpl
+    from jax._src.interpreters import pxla
+    from jax._src.state import types
+
+    ConcreteArray: Any = ArrayImpl
+    is_eager: Callable[[], bool] = core.trace_state_clean
+    trace_settings: Callable[[], Hashable] = config.trace_context
+    outside_traces: Callable[[], contextlib.AbstractContextManager[None]] = core.eval_context
+    _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
+except (ImportError, AttributeError) as error:
+    raise ImportError(unsupported(f"a private name ({error})")) from error
+
+
+def jit_is_disabled() -> bool:
+    return config.disable_jit.value
+
+
+def checks_values() -> bool:
+    """Whether JAX may raise on a NaN after a call, by when a donated buffer is gone."""
+    return config.debug_nans.value or config.debug_infs.value
+
+
+def held_array(ref: Any) -> jax.Array:
+    """The array inside a concrete ref. It goes stale at the next donation: never hand it out."""
+    return ref._refs._buf
+
+
+def buffer_slot(ref: Any) -> tuple[object, str]:
+    """The object and attribute that hold a concrete ref's bits, for `getattr` and `setattr`."""
+    held = held_array(ref)
+    return (held, "_base_array") if hasattr(held, "_base_array") else (ref._refs, "_buf")
+
+
+def buffer_of(value: jax.Array) -> jax.Array:
+    """The plain array that holds a concrete value's bits, which for a PRNG key is another."""
+    return getattr(value, "_base_array", value)
+
+
+def placeholder_ref(aval: jax.ref.AbstractRef) -> jax.Ref:
+    """A ref of any type that can be traced as a constant, and has no value."""
+    with outside_traces():
+        nothing = jax.device_put(np.zeros((), bool), jax.local_devices()[0])
+    return core.Ref(aval, core.ArrayRefImpl(aval, nothing))
+
+
+def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
+    return tracer._trace is core.trace_ctx.trace
+
+
+def has_ref_effects(eqn: JaxprEqn) -> bool:
+    """Whether JAX knows that `eqn` makes or touches a ref, at any depth."""
+    return any(isinstance(effect, _REF_EFFECTS) for effect in eqn.effects)
+
+
+def written_refs(eqn: JaxprEqn) -> set[Var]:
+    kinds = (types.WriteEffect, types.AccumEffect)
+    return {effect.input for effect in eqn.effects if isinstance(effect, kinds)}
+
+
+def primitive_name(eqn: JaxprEqn) -> str:
+    """The primitives that JAX writes as classes share one name, so they go by their class's."""
+    name = eqn.primitive.name
+    return type(eqn.params["_prim"]).__name__ if name == "call_hi_primitive" else name
+
+
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    """`eqn.params`, also for a primitive that is written as a class."""
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Applies the equation's operation to other operands."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def bind_checkpoint(eqn: JaxprEqn, body: ClosedJaxpr, operands: Sequence[Any]) -> Sequence[Any]:
+    """The checkpoint `eqn` around another body. `jax.checkpoint` cannot make a backward one."""
+    jaxpr = with_inputs(body, [*body.jaxpr.constvars, *body.jaxpr.invars]).jaxpr
+    barriers = eqn.params["prevent_cse"]
+    if isinstance(barriers, tuple):
+        barriers = (False,) * len(body.consts) + barriers
+    params = {**eqn.params, "jaxpr": jaxpr, "prevent_cse": barriers}
+    return eqn.primitive.bind(*body.consts, *operands, **params)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are the carry."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def with_inputs(closed: ClosedJaxpr, inputs: Sequence[Var]) -> ClosedJaxpr:
+    """`closed` with no constants, taking `inputs`: its constants and inputs in any order."""
+    jaxpr = closed.jaxpr
+    names = jaxpr.debug_info.with_unknown_names()
+    opened = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names, jaxpr.is_high)
+    return ClosedJaxpr(opened, ())
+
+
+def lower(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """`traced.lower()`, without the cache entry that would keep the program alive for good."""
+    lowered = traced.lower()
+    # With `keep_unused`, the value in this weak cache is its own key.
+    with contextlib.suppress(AttributeError):
+        pxla._dce_jaxpr.evict_weakref(traced.jaxpr)
+    return lowered
+
+
+def has_callbacks(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["host_callbacks"])
+
+
+def text_tells_all(lowered: Any) -> bool:
+    """Whether a lowered program has no callbacks or constants that its text leaves out."""
+    return not (has_callbacks(lowered) or lowered._lowering.const_args)

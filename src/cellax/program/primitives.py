@@ -1,0 +1,144 @@
+"""The table of primitives, which is all that any walker of programs knows about them."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+
+from cellax.core.refs import Use
+from cellax.private_jax import internals
+from cellax.program import rules
+
+T = TypeVar("T")
+Atom = Var | Literal
+
+
+class Body(NamedTuple):
+    """A program that an equation calls, and the operands that its inputs receive."""
+
+    program: Jaxpr | ClosedJaxpr
+    operands: Sequence[Atom]
+
+    @property
+    def jaxpr(self) -> Jaxpr:
+        return opened(self.program)
+
+    def inputs_of(self, known: Mapping[Var, T]) -> dict[Var, T]:
+        """What is `known` of the refs among the operands, keyed by the body's own variables."""
+        pairs = zip(self.jaxpr.invars, self.operands, strict=True)
+        return {inner: known[x] for inner, x in pairs if isinstance(x, Var) and x in known}
+
+
+class Role(enum.Enum):
+    UNKNOWN = enum.auto()  # It may be handed a bare ref, but no cell's.
+    NEW_REF = enum.auto()
+    ACCESS = enum.auto()  # Its first operand is the ref.
+    PASSIVE = enum.auto()  # It takes refs, and changes none.
+    CALL = enum.auto()  # Its body could stand in its place.
+    WRAPPER = enum.auto()  # It runs its body once, in a way of its own.
+    CONTROL_FLOW = enum.auto()
+    CUSTOM_RULE = enum.auto()  # The rule would miss a ref, so it may be handed none.
+    CALLBACK = enum.auto()
+    ELEMENTWISE = enum.auto()  # XLA fuses it into its user, so to repeat it takes no memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Primitive:
+    role: Role
+    rule: rules.Rule = rules.with_real_refs  # How it runs with values in place of refs.
+    bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
+    use: Use = Use.NONE  # What an access does.
+
+
+def _body(name: str) -> Callable[[JaxprEqn], list[Body]]:
+    """For a primitive that passes all its operands to the program under this name."""
+    return lambda eqn: [Body(internals.params_of(eqn)[name], eqn.invars)]
+
+
+def _branches(eqn: JaxprEqn) -> list[Body]:
+    return [Body(branch, eqn.invars[1:]) for branch in eqn.params["branches"]]
+
+
+def _condition_and_body(eqn: JaxprEqn) -> list[Body]:
+    split = eqn.params["cond_nconsts"]
+    carry = eqn.invars[split + eqn.params["body_nconsts"] :]
+    return [
+        Body(eqn.params["cond_jaxpr"], [*eqn.invars[:split], *carry]),
+        Body(eqn.params["body_jaxpr"], eqn.invars[split:]),
+    ]
+
+
+_ELEMENTWISE = """abs add add_any and broadcast_in_dim clamp convert_element_type copy div
+    dynamic_update_slice eq ge gt integer_pow is_finite le lt max min mul ne neg not or pow reshape
+    rsqrt select_n sign sqrt square squeeze stop_gradient sub"""
+_CALLBACKS = "debug_callback debug_print io_callback pure_callback"
+_PLAIN_CALL = Primitive(Role.CALL, rules.call, _body("call_jaxpr"))
+_CUSTOM_RULE = Primitive(Role.CUSTOM_RULE)
+_UNKNOWN = Primitive(Role.UNKNOWN)
+
+# By name, since JAX exports only some of them, and not every version has all.
+TABLE: dict[str, Primitive] = {
+    "new_ref": Primitive(Role.NEW_REF, rules.new_ref),
+    "empty_ref": Primitive(Role.NEW_REF, rules.empty_ref),
+    "freeze": Primitive(Role.PASSIVE, rules.freeze),
+    "free_ref": Primitive(Role.PASSIVE, rules.free_ref),
+    jax.lax.optimization_barrier_p.name: Primitive(Role.PASSIVE, rules.barrier),
+    primitives.get_p.name: Primitive(Role.ACCESS, rules.get, use=Use.READ),
+    primitives.swap_p.name: Primitive(Role.ACCESS, rules.swap, use=Use.WRITE),
+    "addupdate": Primitive(Role.ACCESS, rules.addupdate, use=Use.ADD),
+    primitives.jit_p.name: Primitive(Role.CALL, rules.jit, _body("jaxpr")),
+    primitives.closed_call_p.name: _PLAIN_CALL,
+    "eval_jaxpr": _PLAIN_CALL,
+    primitives.cond_p.name: Primitive(Role.CONTROL_FLOW, rules.cond, _branches),
+    primitives.while_p.name: Primitive(Role.CONTROL_FLOW, rules.while_loop, _condition_and_body),
+    primitives.scan_p.name: Primitive(Role.CONTROL_FLOW, rules.scan, _body("jaxpr")),
+    primitives.remat_p.name: Primitive(Role.WRAPPER, rules.checkpoint, _body("jaxpr")),
+    "RematTraced": Primitive(Role.WRAPPER, rules.checkpoint_anew, _body("jaxpr")),  # jax_remat3
+    "shard_map": Primitive(Role.WRAPPER, rules.shard_map, _body("jaxpr")),
+    primitives.custom_jvp_call_p.name: _CUSTOM_RULE,
+    primitives.custom_vjp_call_p.name: _CUSTOM_RULE,
+    "custom_vmap_call": _CUSTOM_RULE,
+    "CustomJVPTraced": _CUSTOM_RULE,  # jax_custom_jvp3
+    "CustomVJPTraced": _CUSTOM_RULE,  # jax_custom_vjp3
+    **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
+    **dict.fromkeys(_ELEMENTWISE.split(), Primitive(Role.ELEMENTWISE)),
+}
+
+
+def lookup(eqn: JaxprEqn) -> Primitive:
+    return TABLE.get(internals.primitive_name(eqn), _UNKNOWN)
+
+
+def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    return getattr(program, "jaxpr", program)  # type: ignore[arg-type]
+
+
+def is_ref(atom: Atom) -> bool:
+    return isinstance(atom.aval, jax.ref.AbstractRef)
+
+
+def touches_refs(eqn: JaxprEqn) -> bool:
+    """Not every primitive tells JAX what it does to the refs that it is handed."""
+    return internals.has_ref_effects(eqn) or any(map(is_ref, eqn.invars))
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of inner programs too, even under a primitive that we do not know."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(internals.params_of(eqn)):
+            yield from all_equations(inner)
+
+
+def has_control_flow(program: Jaxpr | ClosedJaxpr) -> bool:
+    """Whether running it one operation at a time would compile a loop or branch anew."""
+    for eqn in opened(program).eqns:
+        primitive = lookup(eqn)
+        is_cached_by_jax = primitive.role is Role.CALL and not eqn.effects
+        bodies = [] if is_cached_by_jax else primitive.bodies(eqn)
+        if primitive.role is Role.CONTROL_FLOW or any(has_control_flow(b.program) for b in bodies):
+            return True
+    return False

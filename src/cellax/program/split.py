@@ -1,0 +1,97 @@
+"""Splits a pure function into a part that runs now and a part that may never need to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from cellax.core.types import Arrays, PyTree
+from cellax.private_jax import internals
+from cellax.program.discharge import as_array, context_of
+from cellax.program.primitives import Atom, Role, lookup, opened
+
+
+class _Value:
+    """A value in the flattened program: given, or one result of a step."""
+
+    def __init__(self, step: "_Step | None" = None, known: Any = None) -> None:
+        self.step, self.known = step, known
+
+
+class _Step:
+    def __init__(self, eqn: JaxprEqn, operands: list[_Value]) -> None:
+        self.eqn, self.operands = eqn, operands
+        self.results = [_Value(self) for _ in eqn.outvars]
+
+
+class Deferred:
+    """For `early, late = fn(*args)`: computes `early`, and `late()` at each call of that.
+
+    Side effects run now, and with `only_cheap` so does all but the elementwise end of `late`.
+    """
+
+    def __init__(
+        self, fn: Callable[..., tuple[PyTree, Arrays]], *args: PyTree, only_cheap: bool
+    ) -> None:
+        traced, (early, late) = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
+        steps: list[_Step] = []
+        results = _flatten(traced, [], steps)
+        count = len(results) - len(late)
+        self._late_values = results[count:]
+
+        needed = {value.step for value in results[:count]}
+        for step in reversed(steps):
+            costly = only_cheap and lookup(step.eqn).role is not Role.ELEMENTWISE
+            if step in needed or step.eqn.effects or costly:
+                needed.update([step, *(operand.step for operand in step.operands)])
+        self._late_steps = [step for step in steps if step not in needed]
+        self._known = _run([step for step in steps if step in needed], {})
+        self.early = jax.tree.unflatten(
+            jax.tree.structure(early), _looked_up(results[:count], self._known)
+        )
+
+    def late(self) -> list[jax.Array]:
+        return _looked_up(self._late_values, _run(self._late_steps, self._known))
+
+
+def _flatten(
+    program: Jaxpr | ClosedJaxpr, inputs: list[_Value], steps: list[_Step]
+) -> list[_Value]:
+    """Lists the equations with those of inner calls in their place, so that they split too."""
+    jaxpr = opened(program)
+    given = [*(_Value(known=const) for const in getattr(program, "consts", ())), *inputs]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+    def value_of(atom: Atom) -> _Value:
+        return _Value(known=as_array(atom)) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [value_of(atom) for atom in eqn.invars]
+        primitive = lookup(eqn)
+        if primitive.role is Role.CALL and not _has_shardings(eqn):
+            (body,) = primitive.bodies(eqn)
+            results = _flatten(body.program, operands, steps)
+        else:
+            steps.append(_Step(eqn, operands))
+            results = steps[-1].results
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [value_of(atom) for atom in jaxpr.outvars]
+
+
+def _has_shardings(eqn: JaxprEqn) -> bool:
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def _run(steps: Sequence[_Step], before: dict[_Value, jax.Array]) -> dict[_Value, jax.Array]:
+    known = dict(before)
+    for step in steps:
+        with context_of(step.eqn):
+            results = internals.bind(step.eqn, _looked_up(step.operands, known))
+        known.update(zip(step.results, results, strict=True))
+    return known
+
+
+def _looked_up(values: Sequence[_Value], known: dict[_Value, jax.Array]) -> list[jax.Array]:
+    return [value.known if value.step is None else known[value] for value in values]

@@ -1,0 +1,134 @@
+"""The boundary: code that uses cells goes in, and a pure program from old values to new comes out.
+
+Every transform traces its function here, applies JAX's transform to the program, and writes back.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr
+
+from cellax.core import scope
+from cellax.core.cell import PACKAGE_FOLDER, Cell
+from cellax.core.numerics import is_traced
+from cellax.core.protocol import cell_of, describe, stand_in, traits
+from cellax.core.reach import reachable, reachable_cells
+from cellax.core.refs import Use
+from cellax.core.types import Args, Arrays, Aval, Kwargs, PyTree
+from cellax.private_jax import internals
+from cellax.private_jax.checks import verify
+from cellax.program.discharge import discharge
+from cellax.program.effects import uses_of
+from cellax.program.hints import add_hint
+from cellax.program.primitives import is_ref
+from cellax.program.skeleton import Skeleton, is_numeric, split
+
+source_info_util.register_exclusion(PACKAGE_FOLDER)  # So an equation's line is the user's.
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """A traced function. Its state is the refs that it closed over, then any stand-ins."""
+
+    name: str
+    refs: list[jax.Ref]
+    uses: list[Use]  # One for each piece of state.
+    consts: list[jax.Array]
+    jaxpr: ClosedJaxpr  # (*state, *consts, *arrays) -> outputs. It holds no ref itself.
+    outputs: Skeleton
+
+    def __post_init__(self) -> None:
+        self.written = [i for i, use in enumerate(self.uses) if use & Use.CHANGE]
+        self.output_types: list[Aval] = self.jaxpr.out_avals
+
+    def __call__(self, state: Arrays, arrays: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
+        """A pure function: the output arrays, and the new value of each written piece of state."""
+        outputs, last = discharge(self.jaxpr, state, [*self.consts, *arrays])
+        return outputs, [last[i] for i in self.written]
+
+
+def trace(
+    fn: Callable[[list[jax.Array], list[Cell]], PyTree],
+    types: Sequence[Aval],
+    stand_ins: Sequence[tuple[Cell, Aval]] = (),
+    name: str = "fn",
+    axes: Sequence[tuple[Hashable, int]] = (),
+) -> Program:
+    """Traces `fn(arrays, stand_in_cells)` once, for arrays of the given types. Runs nothing.
+
+    A stand-in is a cell like the given one but of the given type, whose value is left open.
+    `axes` are the names and sizes that collectives in `fn` may use.
+    """
+    verify()
+    originals, skeletons = [cell for cell, _ in stand_ins], []
+
+    def flat(slots: list[jax.Ref], arrays: list[jax.Array]) -> list[jax.Array]:
+        outputs, skeleton = split(fn(arrays, list(map(stand_in, originals, slots))), is_numeric)
+        _refuse_hidden_tracers(skeleton, name)
+        skeletons.append(skeleton)
+        return outputs
+
+    flat.__name__ = flat.__qualname__ = name
+    slots = [jax.ref.AbstractRef(aval, kind=traits(cell).ref_kind) for cell, aval in stand_ins]
+    with scope.tracing() as traced:
+        try:
+            closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
+        except Exception as error:
+            add_hint(error, traced)
+            raise
+        _refuse_kept_cells(traced, skeletons[0], name)
+
+    closed_over = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    refs = {var: const for var, const in closed_over if is_ref(var)}
+    consts = {var: const for var, const in closed_over if var not in refs}
+    inputs = closed.jaxpr.invars
+    jaxpr = internals.with_inputs(
+        closed, [*refs, *inputs[: len(slots)], *consts, *inputs[len(slots) :]]
+    )
+    uses = uses_of(jaxpr.jaxpr, [*map(cell_of, refs.values()), *originals])
+    return Program(name, list(refs.values()), uses, list(consts.values()), jaxpr, skeletons.pop())
+
+
+def trace_call(
+    fn: Callable[..., PyTree], args: Args, kwargs: Kwargs
+) -> tuple[Program, list[jax.Array]]:
+    """Traces `fn(*args, **kwargs)` over the arrays among the arguments, which it also returns."""
+    arrays, skeleton = split((args, kwargs))
+    program = trace(lambda traced, _: skeleton.call(fn, traced), types_of(arrays), name=name_of(fn))
+    return program, arrays
+
+
+def types_of(arrays: Arrays) -> list[Aval]:
+    return [jax.typeof(array) for array in arrays]
+
+
+def name_of(fn: object) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+
+
+def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
+    for leaf in outputs.statics():
+        for path, held in reachable(leaf):
+            if is_traced(held) and internals.is_from_current_trace(held):
+                raise TypeError(
+                    f"{name} returns a {type(leaf).__name__} with an array at '{path}', where JAX "
+                    "cannot see it. Return arrays in a pytree, such as cx.read(cx.cells(tree))."
+                )
+
+
+def _refuse_kept_cells(traced: scope.Scope, outputs: Skeleton, name: str) -> None:
+    def holds_local_cell(tree: PyTree) -> bool:
+        return any(cell in traced.local_cells for _, cell in reachable_cells(tree))
+
+    stand_ins = set(traced.stand_ins)
+    for _, cell in reachable_cells(outputs.statics()):
+        if cell in stand_ins:
+            raise TypeError(f"{name} returns {describe(cell)} of one member. Return cell[...].")
+    for cell in traced.kept_cells(holds_local_cell):
+        raise RuntimeError(
+            f"{describe(cell)} was made inside the transformed function {name}, which keeps or "
+            "returns it. Such a cell would start afresh on every call, so it lives only until "
+            "the transform returns. Create it beforehand, or return its value, cell[...]."
+        )

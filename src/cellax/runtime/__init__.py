@@ -1,0 +1,1 @@
+"""Running a program: read the cells, call it, and write the results back."""

@@ -1,0 +1,32 @@
+"""A cache for what follows from a lowered program, which equal programs share."""
+
+import collections
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+_LONGEST_TEXT = 2**24  # Longer means large constants, which an entry might keep alive.
+
+
+class ProgramCache(Generic[T]):
+    """Keyed by a hash of the program's text. Drops the entry that was used longest ago."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+
+    def get(self, lowered: jax.stages.Lowered, unsaid: Hashable, make: Callable[[], T]) -> T:
+        """The value for this program, or `make()`. `unsaid` is what counts beside the text."""
+        text = lowered.as_text()
+        key = hashlib.sha256(text.encode()).digest(), unsaid
+        value = self._entries.pop(key, None)
+        value = make() if value is None else value
+        if len(text) < _LONGEST_TEXT:
+            self._entries[key] = value
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        return value

@@ -1,0 +1,71 @@
+"""The way back over the boundary: read the cells, run a pure function, write the results."""
+
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cellax.core import numerics, refs
+from cellax.core.refs import Use
+from cellax.core.types import Arrays, PyTree
+from cellax.private_jax import internals
+from cellax.program.trace import trace_call
+from cellax.runtime.executable import Executable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# (values of the state, arrays) -> (any result, new values of the state that is written)
+Pure = Callable[[list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]
+
+
+def run(
+    state: Sequence[jax.Ref],
+    uses: Sequence[Use],
+    pure: Pure,
+    arrays: Arrays,
+    *,
+    compiled: bool = False,
+) -> PyTree:
+    """Runs `out, new = pure(values, arrays)`, where `new` is for the refs that `uses` changes.
+
+    `compiled` is for loops and branches, which JAX would compile anew for each fresh trace.
+    """
+    if compiled:
+        return run_compiled(lambda *traced: run(state, uses, pure, traced), *map(_as_array, arrays))
+    with refs.locked(state):
+        return _read_run_write(state, uses, pure, arrays)
+
+
+def _read_run_write(
+    state: Sequence[jax.Ref], uses: Sequence[Use], pure: Pure, arrays: Arrays
+) -> PyTree:
+    # The marks tell an enclosing boundary what these whole reads and writes amount to.
+    values = []
+    for ref, use in zip(state, uses, strict=True):
+        with refs.marked(use & Use.READ):
+            values.append(refs.load(ref))
+    out, new = pure(values, list(arrays))
+    changed = [(ref, use) for ref, use in zip(state, uses, strict=True) if use & Use.CHANGE]
+    if internals.is_eager():
+        refs.store_all([ref for ref, _ in changed], new)
+    else:
+        for (ref, use), value in zip(changed, new, strict=True):
+            with refs.marked(use & Use.CHANGE):
+                refs.store(ref, value)
+    return out
+
+
+def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Calls `fn`. Outside any trace it runs as one executable, which equal programs share."""
+    if not internals.is_eager() or internals.jit_is_disabled():
+        return fn(*args, **kwargs)
+    program, arrays = trace_call(fn, args, kwargs)
+    return program.outputs.fill(Executable(program, arrays, donate=False)(arrays))
+
+
+def _as_array(value: ArrayLike) -> jax.Array:
+    """A Python number would become part of the program, and each new one would compile."""
+    return value if numerics.is_array(value) else jnp.asarray(value)

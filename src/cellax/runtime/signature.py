@@ -1,0 +1,135 @@
+"""The signature of a call to `jit`: all that decides whether an earlier trace still serves."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from cellax.core.numerics import type_text
+from cellax.core.opaque import Opaque, is_opaque
+from cellax.core.refs import generation
+from cellax.core.types import Args, Aval, Kwargs, PyTreeDef, Shape
+from cellax.private_jax.internals import ConcreteArray, checks_values, trace_settings
+from cellax.program.skeleton import is_numeric
+
+
+class Static:
+    """A static argument: a leaf, so that the tree functions pass it whole."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+_token_for = functools.lru_cache(maxsize=256)(lambda _: object())
+_latest: tuple[Any, object] = (None, None)
+
+
+def settings_token() -> object:
+    """A token for all but the arguments that a trace depends on. Those are slow to hash."""
+    global _latest
+    now, latest = (trace_settings(), checks_values(), generation[0]), _latest
+    if now != latest[0]:
+        latest = _latest = now, _token_for(now)
+    return latest[1]
+
+
+def cache_key(
+    fn: object,
+    structure: PyTreeDef | None,
+    leaves: Iterable[Any],
+    key_of: Callable[[Any], Hashable] = id,
+) -> Hashable:
+    """The key of a call's trace. `key_of` serves for each leaf that is not a JAX array."""
+    parts = [x.aval if type(x) is ConcreteArray else key_of(x) for x in leaves]
+    return id(fn), structure, settings_token(), *parts
+
+
+@functools.lru_cache(maxsize=1024)
+def numpy_type(shape: Shape, dtype: np.dtype[Any], settings: object) -> Aval:
+    """`jax.typeof` of a NumPy array, several times faster. The settings decide about 64 bits."""
+    return jax.typeof(np.broadcast_to(np.zeros((), dtype), shape))
+
+
+class Parameters:
+    """The parameters of a function, and which of them are static."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        numbers: int | Iterable[int] | None,
+        names: str | Iterable[str] | None,
+    ) -> None:
+        self.numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        self.names = {names} if isinstance(names, str) else set(names or ())
+        try:
+            listed = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # Some built-in functions have no signature.
+            listed = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+            listed.append(inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD))
+        self.positional = [p.name for p in listed if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        kinds = {p.kind for p in listed}
+        count = len(self.positional)
+        if inspect.Parameter.VAR_POSITIONAL not in kinds:
+            for number in self.numbers - set(range(-count, count)):
+                raise ValueError(
+                    f"static_argnums has {number!r}, but the function takes {count} positional "
+                    "arguments."
+                )
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            for name in self.names - {p.name for p in listed}:
+                raise ValueError(
+                    f"static_argnames has {name!r}, but the function takes only "
+                    f"{[p.name for p in listed]}."
+                )
+        # An argument is static however it is passed.
+        self.numbers |= {i for i, name in enumerate(self.positional) if name in self.names}
+        self.names |= {name for i, name in enumerate(self.positional) if i in self.numbers}
+
+    def mark_static(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        numbers, count = self.numbers, len(args)
+        args = tuple(
+            [Static(a) if i in numbers or i - count in numbers else a for i, a in enumerate(args)]
+        )
+        return args, {name: Static(v) if name in self.names else v for name, v in kwargs.items()}
+
+    def is_self(self, leaf: object, args: Args) -> bool:
+        return bool(args) and leaf is args[0] and self.positional[:1] in (["self"], ["cls"])
+
+    def named_leaves(self, args: Args, kwargs: Kwargs) -> dict[str, object]:
+        names = [*self.positional, *(f"args[{i}]" for i in range(len(args)))]
+        return {
+            name + jax.tree_util.keystr(keys): leaf
+            for name, argument in (*zip(names, args, strict=False), *kwargs.items())
+            for keys, leaf in jax.tree.flatten_with_path(argument, is_opaque)[0]
+        }
+
+    def summary(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
+        """The signature in words, by argument."""
+        return {name: _in_words(leaf) for name, leaf in self.named_leaves(args, kwargs).items()}
+
+
+def _in_words(leaf: object) -> str:
+    if is_numeric(leaf):
+        aval = jax.typeof(leaf)
+        return f"weakly typed {type_text(aval)}" if aval.weak_type else aval.str_short()
+    if isinstance(leaf, Static) and not isinstance(leaf.value, Opaque):
+        return f"{leaf.value!r} (a static {type(leaf.value).__name__})"
+    leaf = leaf.value if isinstance(leaf, Static) else leaf
+    return f"the {type(leaf).__name__} at {id(leaf):#x}"
+
+
+def differences(old: dict[str, str], new: dict[str, str]) -> str:
+    changes = [
+        f"{name} changed from {old.get(name, 'nothing')} to {new.get(name, 'nothing')}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+    return "; ".join(changes) or (
+        "the shapes are the same, so a container, a module, a JAX setting such as x64, or the way "
+        "an argument is passed has changed"
+    )

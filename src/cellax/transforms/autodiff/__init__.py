@@ -1,0 +1,1 @@
+"""Derivatives, and the checkpoints and microbatches that make them fit."""

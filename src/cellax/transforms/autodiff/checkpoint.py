@@ -1,0 +1,42 @@
+"""`checkpoint`: recompute in the backward pass, without repeating a write."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from cellax.core.types import Policy
+from cellax.program.primitives import has_control_flow
+from cellax.program.trace import trace_call
+from cellax.runtime.run import run
+from cellax.transforms.transformed import Transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def checkpoint(fn: Callable[P, R], *, policy: Policy | None = None) -> Callable[P, R]:
+    """As `jax.checkpoint`. The backward pass sees the cells and keys that the forward pass saw.
+
+    >>> r = cx.Cell(2.0)
+    >>> def f(x):
+    ...     r.addupdate(1)
+    ...     return x * x * r[...]
+    >>> print(cx.grad(cx.checkpoint(f))(1.0), r[...])
+    6.0 3.0
+    """
+    return _Checkpoint(fn, policy)
+
+
+class _Checkpoint(Transformed):
+    def __init__(self, fn: Callable[..., Any], policy: Policy | None) -> None:
+        super().__init__(fn)
+        self._policy = policy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        program, arrays = trace_call(self._fn, args, kwargs)
+        pure = jax.checkpoint(program.__call__, policy=self._policy)
+        compiled = has_control_flow(program.jaxpr)
+        return program.outputs.fill(
+            run(program.refs, program.uses, pure, arrays, compiled=compiled)
+        )

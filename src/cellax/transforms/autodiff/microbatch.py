@@ -1,0 +1,103 @@
+"""Cutting a batch into pieces, and adding up their gradients in place."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cellax.core.types import Arrays, Aval
+from cellax.program.discharge import discharge
+from cellax.program.trace import types_of
+
+# Before this, adding into a ref fails on its way through a scan.
+_ADDS_IN_PLACE = jax.__version_info__ >= (0, 11)
+
+
+@dataclasses.dataclass
+class Pieces:
+    """Some pieces of one size, out of `total`. Piece i holds rows i, i + total, and so on."""
+
+    numbers: range
+    total: int = 1
+    size: int = 0
+    rows: int = 0
+    batched: tuple[int, ...] = ()  # Which arrays are cut.
+
+    @property
+    def weight(self) -> float:
+        return self.size / self.rows
+
+    def indices(self) -> jax.Array:
+        return jnp.arange(self.numbers.start, self.numbers.stop, dtype=jnp.int32)
+
+    def take(self, arrays: Arrays, index: jax.Array) -> list[jax.Array]:
+        return [
+            self._rows(jnp.asarray(x), index) if i in self.batched else x
+            for i, x in enumerate(arrays)
+        ]
+
+    def types(self, arrays: Arrays) -> list[Aval]:
+        types = types_of(arrays)
+        if not self.batched:
+            return types
+        return jax.make_jaxpr(self.take)(types, 0).out_avals
+
+    def _rows(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        if self.rows % self.total:
+            return x[index + self.total * jnp.arange(self.size)]
+        # The leading axis stays in place, so a sharded batch needs no communication.
+        strided = x.reshape(self.size, self.total, *x.shape[1:])
+        return jax.lax.dynamic_index_in_dim(strided, index, 1, keepdims=False)
+
+
+def split_rows(arrays: Arrays, skipped: int, microbatch: int | None) -> list[Pieces]:
+    """The pieces by size, in order. The first `skipped` arrays, and scalars, stay whole."""
+    if microbatch is None:
+        return [Pieces(range(1))]
+    batched = tuple(i for i, x in enumerate(arrays) if i >= skipped and x.ndim)
+    lengths = sorted({arrays[i].shape[0] for i in batched})
+    if len(lengths) != 1:
+        raise ValueError(
+            "microbatch cuts the leading axis of every array argument, so it needs one length, "
+            f"but finds {lengths}. Pass the batch as arguments, and close over other arrays."
+        )
+    (rows,) = lengths
+    if rows <= microbatch:
+        return [Pieces(range(1))]
+    total = -(-rows // microbatch)
+    size, longer = divmod(rows, total)
+    groups = [(range(longer), size + 1), (range(longer, total), size)]
+    return [Pieces(numbers, total, size, rows, batched) for numbers, size in groups if numbers]
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in a dtype in which a long sum keeps its digits."""
+    return x.astype(jnp.promote_types(jnp.result_type(x, float), jnp.float32))
+
+
+def add_gradient(
+    loss: Callable[[list[jax.Array]], Any],
+    points: list[jax.Array],
+    seed: ArrayLike,
+    totals: Arrays | None,
+) -> tuple[list[jax.Array], Any]:
+    """`totals + seed * gradient`, and the aux of `loss`."""
+    backward: Any
+    value, backward, aux = jax.vjp(loss, points, has_aux=True)
+    seed = jnp.ones_like(value) * jnp.asarray(seed, value.dtype)
+    if totals is None:
+        return backward(seed)[0], aux
+    same_dtypes = all(t.dtype == jnp.result_type(p) for t, p in zip(totals, points, strict=True))
+    if not (_ADDS_IN_PLACE and same_dtypes):
+        return [total + g for total, g in zip(totals, backward(seed)[0], strict=True)], aux
+
+    # With refs, a scanned stack adds each layer's gradient at once, and never holds them all.
+    slots = [jax.ref.AbstractRef(jax.typeof(total)) for total in totals]
+
+    def add_into(slots: list[jax.Ref]) -> None:
+        backward.with_refs(slots)(seed)
+
+    return discharge(jax.make_jaxpr(add_into)(slots), totals, [])[1], aux

@@ -1,0 +1,191 @@
+"""One traced call of a loss, and its gradient, over the whole batch or over pieces of it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import numerics, refs, scope
+from cellax.core.kinds import Param
+from cellax.core.numerics import type_text
+from cellax.core.protocol import ref_of
+from cellax.core.refs import Use
+from cellax.core.types import Arrays, PyTree
+from cellax.program.primitives import has_control_flow
+from cellax.program.trace import Program, trace
+from cellax.runtime.run import run
+from cellax.transforms.autodiff.microbatch import Pieces, add_gradient, split_rows, widened
+
+
+@dataclasses.dataclass
+class _Stage:
+    """The loss, traced for pieces of one size. `places` finds its state in the objective's."""
+
+    pieces: Pieces
+    program: Program
+    places: list[int]
+
+    def __call__(
+        self, state: Arrays, arrays: Arrays
+    ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+        outputs, new = self.program([state[i] for i in self.places], arrays)
+        return outputs, {self.places[i]: x for i, x in zip(self.program.written, new, strict=True)}
+
+
+class Objective:
+    """`call(arrays)`, as a function of some `Param`s or of its first `point_count` arrays."""
+
+    def __init__(
+        self,
+        call: Callable[[list[jax.Array]], Any],
+        arrays: Arrays,
+        *,
+        name: str,
+        has_aux: bool,
+        microbatch: int | None,
+        params: Sequence[Param] = (),
+        point_count: int = 0,
+    ) -> None:
+        self._arrays, self._stages = arrays, []
+        self._held: list[jax.Ref] = []
+        self._uses: list[Use] = []
+        self._places: dict[int, int] = {}
+        for pieces in split_rows(arrays, point_count, microbatch):
+            program = trace(lambda traced, _: call(traced), pieces.types(arrays), name=name)
+            _check_output(program, has_aux)
+            self._stages.append(
+                _Stage(pieces, program, list(map(self._place, program.refs, program.uses)))
+            )
+        self._is_split = self._stages[0].pieces.total > 1
+        if len({tuple(map(type_text, stage.program.output_types)) for stage in self._stages}) > 1:
+            raise TypeError(
+                f"With microbatch, aux is averaged over the pieces, so {name} cannot return one "
+                "entry for each row. Return means."
+            )
+        self._param_refs = [ref_of(param) for param in params]
+        self._chosen = [
+            self._places[id(ref)] for ref in self._param_refs if id(ref) in self._places
+        ]
+        self._chosen += range(len(self._held), len(self._held) + point_count)
+
+    def _place(self, ref: jax.Ref, use: Use) -> int:
+        place = self._places.setdefault(id(ref), len(self._held))
+        if place == len(self._held):
+            self._held.append(ref)
+            self._uses.append(Use.NONE)
+        self._uses[place] |= use
+        return place
+
+    def value_and_grad(self, scale: Any = 1.0) -> tuple[Any, list[jax.Array]]:
+        """Runs the loss. The gradients, of `scale` times it, are the params' or the points'."""
+
+        def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
+            with scope.differentiating():
+                outputs, grads, state = self._run(state, arrays, scale)
+            new = [x for x, use in zip(state, self._uses, strict=True) if use & Use.CHANGE]
+            return (outputs, grads), new
+
+        program = self._stages[0].program
+        compiled = self._is_split or has_control_flow(program.jaxpr)
+        outputs, grads = run(self._held, self._uses, pure, self._arrays, compiled=compiled)
+        found = iter(grads)
+        of_params = [
+            next(found) if id(ref) in self._places else refs.zeros_like(ref)
+            for ref in self._param_refs
+        ]
+        return program.outputs.fill(outputs), [*of_params, *found]
+
+    def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
+        """The loss at other values of the params, from the other cells as they are now."""
+        with refs.marked(Use.NONE):  # It reads no more than the loss itself does.
+            state = [refs.load(ref) for ref in self._held]
+
+        def value(params: Sequence[jax.Array]) -> jax.Array:
+            given = {id(ref): x for ref, x in zip(self._param_refs, params, strict=True)}
+            moved = [given.get(id(ref), old) for ref, old in zip(self._held, state, strict=True)]
+            return self._run(moved, self._arrays, None)[0][0]
+
+        return value
+
+    def _run(
+        self, state: list[jax.Array], arrays: Arrays, scale: Any
+    ) -> tuple[Arrays, Arrays, list[jax.Array]]:
+        """Pure: the outputs, the gradients unless `scale` is None, and the new state."""
+        chosen = [] if scale is None else self._chosen
+        if not self._is_split:
+            outputs, grads, changes = self._piece(
+                self._stages[0], state, arrays, chosen, scale, None
+            )
+            return outputs, grads, _changed(state, changes)
+
+        points = [[*state, *arrays][i] for i in chosen]
+        output_types = self._stages[0].program.output_types
+        means = [widened(numerics.zeros_of(aval)) for aval in output_types]
+        grads = [widened(jnp.zeros_like(point)) for point in points]
+        for stage in self._stages:
+
+            def body(
+                carry: PyTree, index: jax.Array, stage: _Stage = stage, state: Any = state
+            ) -> Any:
+                means, grads, changes = carry
+                weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
+                seed = None if scale is None else scale * weight
+                outputs, grads, changes = self._piece(
+                    stage, _changed(state, changes), piece, chosen, seed, grads
+                )
+                means = [m + weight * widened(x) for m, x in zip(means, outputs, strict=True)]
+                return (means, grads, changes), None
+
+            written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
+            (means, grads, written), _ = jax.lax.scan(
+                body, (means, grads, written), stage.pieces.indices()
+            )
+            state = _changed(state, written)
+        outputs = [
+            x.astype(t.dtype) if numerics.is_inexact(t.dtype) else x
+            for x, t in zip(means, output_types, strict=True)
+        ]
+        grads = [g.astype(jnp.result_type(p)) for g, p in zip(grads, points, strict=True)]
+        return outputs, grads, state
+
+    def _piece(
+        self,
+        stage: _Stage,
+        state: Arrays,
+        arrays: Arrays,
+        chosen: list[int],
+        seed: Any,
+        totals: Arrays | None,
+    ) -> Any:
+        if not chosen:
+            outputs, changes = stage(state, arrays)
+            return outputs, [], changes
+        inputs = [*state, *arrays]
+
+        def loss(points: list[jax.Array]) -> tuple[Any, Any]:
+            moved = _changed(inputs, dict(zip(chosen, points, strict=True)))
+            outputs, changes = stage(moved[: len(state)], moved[len(state) :])
+            return outputs[0], (outputs, changes)
+
+        grads, (outputs, changes) = add_gradient(loss, [inputs[i] for i in chosen], seed, totals)
+        return outputs, grads, changes
+
+
+def _changed(values: Arrays, changes: dict[int, jax.Array]) -> list[jax.Array]:
+    return [changes.get(i, old) for i, old in enumerate(values)]
+
+
+def _check_output(program: Program, has_aux: bool) -> None:
+    out = program.outputs.fill(program.output_types)
+    if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise TypeError(f"With has_aux=True, {program.name} must return a pair (loss, aux).")
+    loss = out[0] if has_aux else out
+    is_array = isinstance(loss, jax.core.ShapedArray)
+    if not is_array or loss.shape != () or not jnp.issubdtype(loss.dtype, jnp.floating):
+        given = type_text(loss) if is_array else f"a {type(loss).__name__}"
+        raise TypeError(
+            f"A gradient needs a real float scalar, but {program.name} returns {given}. Reduce it "
+            "with sum or mean; to return more beside it, pass has_aux=True."
+        )

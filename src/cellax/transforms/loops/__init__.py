@@ -1,0 +1,1 @@
+"""Loops that are traced once."""

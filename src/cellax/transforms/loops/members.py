@@ -1,0 +1,156 @@
+"""Handing a function one member of its arguments: a slice of each array, stand-ins for cells."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from cellax.core import numerics
+from cellax.core.cell import Cell
+from cellax.core.opaque import Opaque, is_opaque
+from cellax.core.protocol import describe, ref_of
+from cellax.core.refs import Use
+from cellax.core.types import Arrays, Aval, PyTree, PyTreeDef
+from cellax.program.skeleton import is_numeric
+from cellax.program.trace import Program, types_of
+from cellax.trees.copying import substitute
+from cellax.trees.stack import unwrap
+
+
+class Members:
+    """A tree with an axis for each leaf. A leaf whose axis is None is the same for all members."""
+
+    def __init__(
+        self,
+        tree: PyTree,
+        axes: Sequence[int | None],
+        what: str | tuple[str, ...],
+        size: int | None,
+    ) -> None:
+        self._structure: PyTreeDef
+        pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
+        self._leaves = [leaf for _, leaf in pairs]
+        self._modules: list[
+            int
+        ] = []  # The places of the cells, modules and stacks that are mapped.
+        self._sizes = {} if size is None else {size: "the size given"}
+        self.arrays: list[jax.Array] = []
+        self.array_axes: list[int] = []
+        self._array_places: list[int | None] = []  # None for an array inside a snapshot.
+        self.cell_axes: dict[Cell, int] = {}
+        for i, ((keys, leaf), axis) in enumerate(zip(pairs, axes, strict=True)):
+            if axis is not None:
+                root, keys = (
+                    (what, keys) if isinstance(what, str) else (what[keys[0].idx], keys[1:])
+                )
+                self._add(i, leaf, axis, root + jax.tree_util.keystr(keys))
+        if len(self._sizes) != 1:
+            found = ", but ".join(f"{name} has {size}" for size, name in self._sizes.items())
+            raise ValueError(
+                f"The mapped axes must be equally long: {found}."
+                if found
+                else "No argument has an axis to run over. Pass an array, or give the size."
+            )
+        (self.count,) = self._sizes
+
+    def _add(self, place: int, leaf: object, axis: int, name: str) -> None:
+        if not isinstance(leaf, Opaque):
+            self._add_part(place, leaf, axis, name)
+            return
+        self._leaves[place], parts, length = unwrap(leaf)
+        self._modules.append(place)
+        if length is not None:
+            if axis != 0:
+                raise ValueError(f"{name} is a Stack, whose members lie along axis 0, not {axis}.")
+            self._sizes.setdefault(length, name)
+        for part in parts:
+            self._add_part(None, part, axis, describe(part) if isinstance(part, Cell) else name)
+
+    def _add_part(self, place: int | None, part: Any, axis: int, name: str) -> None:
+        if not (is_numeric(part) or isinstance(part, Cell)):
+            raise TypeError(f"{name} is a {type(part).__name__}, which has no axis to run over.")
+        shape = getattr(part, "shape", ())
+        if not -len(shape) <= axis < len(shape):
+            raise ValueError(f"{name} has shape {shape}, so it has no axis {axis} to run over.")
+        axis %= len(shape)
+        self._sizes.setdefault(shape[axis], name)
+        if not isinstance(part, Cell):
+            self.arrays.append(part)
+            self.array_axes.append(axis)
+            self._array_places.append(place)
+        elif self.cell_axes.setdefault(part, axis) != axis:
+            raise ValueError(
+                f"{name} is mapped along two axes, {self.cell_axes[part]} and {axis}. Pick one."
+            )
+
+    @property
+    def array_types(self) -> list[Aval]:
+        types = types_of(self.arrays)
+        return [
+            numerics.without_axis(t, axis) for axis, t in zip(self.array_axes, types, strict=True)
+        ]
+
+    @property
+    def stand_ins(self) -> list[tuple[Cell, Aval]]:
+        return [
+            (cell, numerics.without_axis(jax.typeof(ref_of(cell)).inner_aval, axis))
+            for cell, axis in self.cell_axes.items()
+        ]
+
+    def member(self, slices: Arrays, stand_ins: Sequence[Cell]) -> PyTree:
+        """The tree as one member sees it."""
+        return self._structure.unflatten(self._member_leaves(slices, stand_ins))
+
+    def builder(self, stand_ins: Sequence[Cell]) -> Callable[[Arrays], PyTree]:
+        """`member`, for many calls with the same stand-ins. It copies modules only once."""
+        if None in self._array_places:
+            return lambda slices: self.member(slices, stand_ins)
+        leaves: Any = self._member_leaves(self.arrays, stand_ins)
+
+        def build(slices: Arrays) -> PyTree:
+            for place, piece in zip(self._array_places, slices, strict=True):
+                leaves[place] = piece
+            return self._structure.unflatten(leaves)
+
+        return build
+
+    def _member_leaves(self, slices: Arrays, stand_ins: Sequence[Cell]) -> list[PyTree]:
+        leaves = list(self._leaves)
+        replacements: dict[int, object] = dict(zip(map(id, self.cell_axes), stand_ins, strict=True))
+        for place, array, piece in zip(self._array_places, self.arrays, slices, strict=True):
+            if place is None:
+                replacements[id(array)] = piece
+            else:
+                leaves[place] = piece
+        twins = substitute([leaves[i] for i in self._modules], replacements)
+        for place, twin in zip(self._modules, twins, strict=True):
+            leaves[place] = twin
+        return leaves
+
+    def spec_entry(self) -> Hashable:
+        """The explicit mesh axes, if any, over which the members are spread."""
+        types = [
+            *(jax.typeof(ref_of(cell)) for cell in self.cell_axes),
+            *types_of(self.arrays),
+        ]
+        axes = [*self.cell_axes.values(), *self.array_axes]
+        return next((t.sharding.spec[axis] for t, axis in zip(types, axes, strict=True)), None)
+
+    def state(self, program: Program) -> list[jax.Ref]:
+        return whole_state(program, program.refs, list(self.cell_axes))
+
+
+def whole_state(
+    program: Program, shared: Sequence[jax.Ref], mapped: Sequence[Cell]
+) -> list[jax.Ref]:
+    """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
+    wholes = [ref_of(cell) for cell in mapped]
+    whole_uses = {id(ref): use for ref, use in zip(shared, program.uses, strict=False)}
+    for ref, use in zip(wholes, program.uses[len(shared) :], strict=True):
+        whole = whole_uses.get(id(ref), Use.NONE)
+        if whole and use and (whole | use) & Use.CHANGE:
+            raise ValueError(
+                f"{program.name} uses {describe(ref)} both one member at a time and whole, "
+                "and writes it. Use it one way, or read the whole value beforehand."
+            )
+    return [*shared, *wholes]

@@ -1,0 +1,264 @@
+"""`scan`: a loop that is traced once, over arrays and the members of stacks."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import numerics
+from cellax.core.cell import Cell
+from cellax.core.numerics import type_text
+from cellax.core.opaque import Opaque, is_opaque, stood_for
+from cellax.core.types import Arrays, Policy, PyTree
+from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
+from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.budget import Planner, parse_size
+from cellax.runtime.run import run
+from cellax.transforms.loops.blocks import Rows, run_in_blocks
+from cellax.transforms.loops.members import Members
+from cellax.trees.frozen import thaw
+from cellax.trees.stack import Stack
+
+Carry = TypeVar("Carry")
+Y = TypeVar("Y")
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Y]],
+    init: Carry,
+    xs: PyTree = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    remat: int = 0,
+    policy: Policy | None = None,
+    memory: int | str | None = None,
+) -> tuple[Carry, Y]:
+    """As `jax.lax.scan`, but a `Stack` in `xs` hands `f` one member at a time.
+
+    Args:
+        f: `(carry, x) -> (carry, y)`. Its writes happen in order, as in a Python loop.
+        init: The first carry.
+        xs: A pytree of arrays and stacks, or None.
+        length: The number of steps, if `xs` does not tell.
+        reverse: Whether to run from the last row to the first.
+        unroll: How many steps make one round of the compiled loop.
+        remat: Levels of nested checkpoints. 1 keeps a carry for each of the n steps, 2 keeps about
+            2·√n, and so on. Each level costs one more forward pass.
+        policy: What a step may keep all the same; see `jax.checkpoint_policies`.
+        memory: Bytes of temporaries for the gradient, or a string such as "2GiB". It picks `remat`.
+
+    >>> gains = cx.Stack.of([cx.Param(2.0), cx.Param(3.0)])
+    >>> total, steps = cx.scan(lambda x, gain: (x * gain[...], x), 1.0, gains)
+    >>> print(total, steps)
+    6.0 [1. 2.]
+    """
+    budget = check_remat(remat, policy, memory)
+    members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs, is_opaque)[0]], "xs", length)
+    carry, carry_skeleton = split(thaw(init), is_numeric)
+    program, carry = _trace_step(f, carry, carry_skeleton, members)
+    state, arrays = members.state(program), [*carry, *members.arrays]
+    loop = functools.partial(
+        _Loop,
+        carry_count=len(carry),
+        length=members.count,
+        reverse=reverse,
+        unroll=unroll,
+        policy=policy,
+    )
+    if budget is not None:
+        # Past the logarithm of the length, a further level keeps more carries, not fewer.
+        levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
+        planner = Planner(loop, program, state, arrays, budget=budget, backward=True)
+        remat = planner.first_that_fits(levels)
+    return program.outputs.fill(
+        run(state, program.uses, loop(program, remat), arrays, compiled=True)
+    )
+
+
+def check_remat(remat: int, policy: Policy | None, memory: int | str | None) -> int | None:
+    """Returns the budget in bytes, if there is one."""
+    if not isinstance(remat, numbers.Integral) or remat < 0:
+        raise ValueError(f"remat must be a number of levels, 0 or more, not {remat!r}.")
+    if memory is not None and remat:
+        raise ValueError("memory picks the remat level, so give memory or remat, not both.")
+    if policy is not None and not remat and memory is None:
+        raise ValueError("A policy says what a checkpoint may keep, so it needs remat or memory.")
+    return None if memory is None else parse_size(memory)
+
+
+def _axis_of(leaf: object) -> int | None:
+    if isinstance(leaf, Opaque) and not isinstance(stood_for(leaf), Stack):
+        raise TypeError(
+            f"xs holds a {type(leaf).__name__}, but only arrays and Stacks can be scanned. "
+            "Pass cell[...] for a cell, and cx.Stack.of(layers) for a list of layers."
+        )
+    return 0 if isinstance(leaf, Opaque) or is_numeric(leaf) else None
+
+
+def _trace_step(
+    f: Callable[[Any, Any], tuple[PyTree, PyTree]],
+    carry: list[jax.Array],
+    skeleton: Skeleton,
+    members: Members,
+) -> tuple[Program, list[jax.Array]]:
+    """Traces `f`. As in JAX, a Python number in the carry takes the dtype that `f` gives it."""
+    name, count = name_of(f), len(carry)
+
+    def step(arrays: list[jax.Array], stand_ins: list[Cell]) -> tuple[Any, Any]:
+        result = f(skeleton.fill(arrays[:count]), members.member(arrays[count:], stand_ins))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"{name} must return a pair (carry, y), not a {type(result).__name__}.")
+        new = split(thaw(result[0]), is_numeric)[1]
+        if new.structure != skeleton.structure or not all(map(_same, new.leaves, skeleton.leaves)):
+            _refuse_carry(
+                name, "", str(skeleton.structure), f"{new.structure}, or other constants in it"
+            )
+        return thaw(result[0]), result[1]
+
+    while True:
+        given = types_of(carry)
+        program = trace(step, [*given, *members.array_types], members.stand_ins, name)
+        settled = True
+        for i, (old, new) in enumerate(zip(given, program.output_types, strict=False)):
+            if (
+                old.weak_type
+                and old.dtype != new.dtype
+                and jnp.result_type(carry[i], new.dtype) == new.dtype
+            ):
+                carry[i], settled = jnp.asarray(carry[i], new.dtype), False
+        if settled:
+            break
+    for path, old, new in zip(skeleton.array_paths(), given, program.output_types, strict=False):
+        if type_text(old) != type_text(new):
+            _refuse_carry(name, path, type_text(old), type_text(new))
+    return program, carry
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and not isinstance(a, Opaque) and a == b)
+
+
+def _refuse_carry(name: str, path: str, old: str, new: str) -> NoReturn:
+    raise TypeError(
+        f"A scan's carry must keep its type, but {name} takes carry{path} as {old} and returns it "
+        f"as {new}. Change the first value, or cast the result."
+    )
+
+
+class _Loop:
+    """The pure loop: (state, carry and xs) -> (carry and ys, written state).
+
+    Stacked cells that are only read go in as `xs`. Written ones are carried whole and updated in
+    place, because emitting them as `ys` would copy a whole cache on each call.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        remat: int,
+        *,
+        carry_count: int,
+        length: int,
+        reverse: bool,
+        unroll: int | bool,
+        policy: Policy | None,
+    ) -> None:
+        self.program, self.remat = program, remat
+        self.carry_count, self.length = carry_count, length
+        self.reverse, self.unroll, self.policy = reverse, unroll, policy
+        shared_count = len(program.refs)
+        self.shared = [i for i in program.written if i < shared_count]
+        self.rewritten = program.written[len(self.shared) :]
+        self.only_read = [
+            i for i in range(shared_count, len(program.uses)) if i not in self.rewritten
+        ]
+
+    def __call__(self, state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
+        types = self.program.output_types
+        carry = [
+            jnp.asarray(x, None if t.weak_type else t.dtype)
+            for x, t in zip(arrays[: self.carry_count], types, strict=False)
+        ]
+        read = [*(state[i] for i in self.only_read), *arrays[self.carry_count :]]
+        first = carry, [state[i] for i in self.shared]
+        rewritten = [state[i] for i in self.rewritten]
+        (carry, shared), rows = self._nested(state, self.remat, first, self.length, read, rewritten)
+        return [*carry, *rows[len(rewritten) :]], [*shared, *rows[: len(rewritten)]]
+
+    def _nested(
+        self, state: Arrays, level: int, carry: PyTree, length: int, read: Arrays, rewritten: Arrays
+    ) -> tuple[PyTree, Arrays]:
+        """Returns the carry, and the rewritten stacks followed by the `ys`."""
+        if length == 0:
+            return carry, [*rewritten, *self._blank_ys(0)]
+        level = min(level, length.bit_length() - 1) if level > 1 else level
+        if level <= 1:
+            return self._flat(state, level > 0 or self.remat > 0, carry, length, read, rewritten)
+
+        def block(
+            carry: PyTree, _: Any, size: int, read: Arrays, rewritten: Arrays
+        ) -> tuple[PyTree, Arrays]:
+            return self._nested(state, level - 1, carry, size, read, rewritten)
+
+        # Each level keeps about the level-th root of the length in carries.
+        size = math.ceil(length / math.ceil(length ** (1 / level) - 1e-9))
+        rows = (Rows(part, [0] * len(part)) for part in (read, rewritten, self._blank_ys(length)))
+        carry, rewritten, ys = run_in_blocks(
+            block,
+            carry,
+            *rows,
+            count=length,
+            size=size,
+            rest_first=False,
+            remat=True,
+            reverse=self.reverse,
+        )
+        return carry, [*rewritten, *ys]
+
+    def _flat(
+        self,
+        state: Arrays,
+        remat: bool,
+        carry: PyTree,
+        length: int,
+        read: Arrays,
+        rewritten: Arrays,
+    ) -> tuple[PyTree, Arrays]:
+        step: Any = self.program.__call__
+        if remat:
+            step = jax.checkpoint(
+                step, prevent_cse=self.unroll != 1 or length == 1, policy=self.policy
+            )
+
+        def body(loop_carry: PyTree, row: PyTree) -> tuple[Any, Any]:
+            ((carry, shared), wholes), (index, read) = loop_carry, row
+            rows = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in wholes]
+            known = dict(
+                zip([*self.program.written, *self.only_read], [*shared, *rows, *read], strict=False)
+            )
+            outputs, new = step(
+                [known.get(i, x) for i, x in enumerate(state)],
+                [*carry, *read[len(self.only_read) :]],
+            )
+            wholes = [
+                jax.lax.dynamic_update_index_in_dim(x, row, index, 0)
+                for x, row in zip(wholes, new[len(shared) :], strict=True)
+            ]
+            carry, ys = outputs[: self.carry_count], outputs[self.carry_count :]
+            return ((carry, new[: len(shared)]), wholes), ys
+
+        indices = jnp.arange(length, dtype=jnp.uint32) if rewritten else None
+        (carry, wholes), ys = jax.lax.scan(
+            body, (carry, list(rewritten)), (indices, list(read)), length, self.reverse, self.unroll
+        )
+        return carry, [*wholes, *ys]
+
+    def _blank_ys(self, length: int) -> list[jax.Array]:
+        types = self.program.output_types[self.carry_count :]
+        return [numerics.zeros_of(numerics.with_axis(aval, 0, length)) for aval in types]

@@ -1,0 +1,1 @@
+"""Maps over arrays, cells and the members of stacks."""

@@ -1,0 +1,72 @@
+"""`in_axes` and `out_axes`: from a prefix of a tree to one axis for each leaf."""
+
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from cellax.core import numerics
+from cellax.core.opaque import Opaque, hides_arrays, is_opaque
+from cellax.core.types import Args, Kwargs, PyTree
+from cellax.program.skeleton import flatten
+from cellax.transforms.loops.members import Members
+
+
+def check_axes(axes: PyTree, name: str) -> None:
+    for axis in jax.tree.leaves(axes):
+        if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+            raise TypeError(
+                f"{name} must be an integer, None, or a tree of those, but it holds {axis!r}."
+            )
+
+
+def leaf_axes(
+    prefix: PyTree, tree: PyTree, name: str, is_leaf: Callable[[object], bool] = hides_arrays
+) -> list[Any]:
+    """The entry of `prefix`, an axis, a spec or None, for each leaf of `tree`."""
+    leaves, structure = flatten(tree, is_leaf)
+    plain = structure.unflatten([0] * len(leaves))  # JAX would not put an axis in a cell's place.
+    try:
+        return structure.flatten_up_to(jax.tree.broadcast(prefix, plain, lambda x: x is None))
+    except ValueError as error:
+        raise ValueError(f"{name}={prefix!r} must be a prefix of the tree {structure}.") from error
+
+
+def members_of_call(
+    in_axes: PyTree, args: Args, kwargs: Kwargs, size: int | None = None
+) -> Members:
+    """As in `jax.vmap`, keywords are mapped along axis 0. What is not an array passes whole."""
+    prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    if isinstance(prefix, tuple) and len(prefix) != len(args):
+        raise ValueError(
+            f"in_axes={in_axes!r} has {len(prefix)} entries, but the call has {len(args)} "
+            "positional arguments."
+        )
+    axes = [
+        *leaf_axes(prefix, args, "in_axes", is_opaque),
+        *leaf_axes(0, kwargs, "keywords", is_opaque),
+    ]
+    leaves = flatten((args, kwargs), is_opaque)[0]
+    axes = [
+        a if numerics.is_array(x) or isinstance(x, Opaque) else None
+        for a, x in zip(axes, leaves, strict=True)
+    ]
+    return Members((args, kwargs), axes, ("args", "kwargs"), size)
+
+
+def output_axis(axis: int, member_ndim: int) -> int:
+    if not -member_ndim - 1 <= axis <= member_ndim:
+        raise ValueError(
+            f"out_axes asks for axis {axis} of a result that has {member_ndim + 1} axes."
+        )
+    return axis % (member_ndim + 1)
+
+
+def with_axis_on(x: jax.Array, axis: int, mesh_axes: Hashable) -> jax.Array:
+    """`x`, with `axis` explicitly sharded over `mesh_axes`, or whole if that is None."""
+    spec = list(jax.typeof(x).sharding.spec)
+    if spec[axis] == mesh_axes:
+        return x
+    spec[axis] = mesh_axes
+    return jax.sharding.reshard(x, jax.P(*spec))

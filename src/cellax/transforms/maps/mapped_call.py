@@ -1,0 +1,160 @@
+"""One traced call of a map, as pure functions of a member, of a batch and of all members."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core.cell import Cell
+from cellax.core.types import Arrays, PyTree
+from cellax.program.skeleton import flatten
+from cellax.program.trace import Program, name_of, trace
+from cellax.runtime.run import Pure, run
+from cellax.transforms.loops.members import Members
+from cellax.transforms.maps.axes import leaf_axes, output_axis, with_axis_on
+from cellax.transforms.maps.merge import Rule, SharedWrite
+
+
+def trace_member(fun: Callable[..., Any], members: Members, axis_name: Hashable = None) -> Program:
+    def call(slices: list[jax.Array], stand_ins: list[Cell]) -> Any:
+        args, kwargs = members.member(slices, stand_ins)
+        return fun(*args, **kwargs)
+
+    axes = [] if axis_name is None else [(axis_name, members.count)]
+    return trace(call, members.array_types, members.stand_ins, name_of(fun), axes)
+
+
+class MappedCall:
+    """The state is the shared cells, then the mapped ones. A member's inputs are slices of the
+    mapped cells and then of the arrays; its results are outputs, then its mapped cells' new
+    values, then its shares of the shared writes."""
+
+    def __init__(
+        self,
+        program: Program,
+        members: Members,
+        out_axes: PyTree,
+        kind: str,
+        axis_name: Hashable = None,
+    ) -> None:
+        self.program, self.members = program, members
+        self.count, self.axis_name = members.count, axis_name
+        self.state = members.state(program)
+        self.shared_count = len(program.refs)
+        self.in_axes = [*members.cell_axes.values(), *members.array_axes]
+        self.rewritten = [i - self.shared_count for i in program.written if i >= self.shared_count]
+        self.shared_writes = {
+            i: SharedWrite(
+                program.refs[i],
+                program.uses[i],
+                replicas=axis_name is not None,
+                members=f"{self.count} members of this {kind}",
+            )
+            for i in program.written
+            if i < self.shared_count
+        }
+        results = program.outputs.fill(program.output_types)
+        axes = zip(leaf_axes(out_axes, results, "out_axes"), flatten(results)[0], strict=True)
+        self.out_axes = [
+            None if axis is None else output_axis(axis, leaf.ndim)
+            for axis, leaf in axes
+            if isinstance(leaf, jax.core.ShapedArray)
+        ]
+
+    def run(self, pure: Pure, *, compiled: bool) -> Any:
+        uses = [
+            self.shared_writes[i].use if i in self.shared_writes else use
+            for i, use in enumerate(self.program.uses)
+        ]
+        outputs = run(self.state, uses, pure, self.members.arrays, compiled=compiled)
+        return self.program.outputs.fill(outputs)
+
+    def member(
+        self, program: Program, shared: Arrays, index: jax.Array, inputs: Arrays
+    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array | None]]:
+        cell_count = len(self.members.cell_axes)
+        writes = self.shared_writes
+        seen = [writes[i].seen(old, index) if i in writes else old for i, old in enumerate(shared)]
+        outputs, new = program([*seen, *inputs[:cell_count]], inputs[cell_count:])
+        shares = [
+            value if write.rule is Rule.SAME else write.share(shared[i], value)
+            for (i, write), value in zip(writes.items(), new, strict=False)
+        ]
+        return outputs, new[len(writes) :], shares
+
+    def batch(
+        self,
+        program: Program,
+        shared: Arrays,
+        indices: jax.Array,
+        inputs: Arrays,
+        out_axes: Sequence[int | None],
+    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+        """As `member`, for several at once, with the shares added up."""
+        same = [write.rule is Rule.SAME for write in self.shared_writes.values()]
+        rewritten_axes = [self.in_axes[i] for i in self.rewritten]
+
+        def mapped(out_axes: Sequence[int | None], same: list[bool]) -> Any:
+            axes = (list(out_axes), rewritten_axes, [None if s else 0 for s in same])
+            member = functools.partial(self.member, program, shared)
+            return jax.vmap(member, (0, self.in_axes), axes, self.axis_name)(indices, list(inputs))
+
+        try:
+            outputs, rewritten, shares = mapped(out_axes, same)
+        except ValueError:
+            self._explain(mapped, out_axes, same)
+            raise
+        totals = [
+            x if s or x is None else x.sum(0, dtype=x.dtype)
+            for x, s in zip(shares, same, strict=True)
+        ]
+        return outputs, rewritten, totals
+
+    def whole(
+        self, program: Program, state: list[jax.Array], arrays: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """All members at once."""
+        shared, indices = state[: self.shared_count], jnp.arange(self.count, dtype=jnp.int32)
+        inputs = [*state[self.shared_count :], *arrays]
+        outputs, rewritten, totals = self.batch(
+            program,
+            shared,
+            with_axis_on(indices, 0, self.members.spec_entry()),
+            inputs,
+            self.out_axes,
+        )
+        return outputs, [*self.merged(shared, totals), *rewritten]
+
+    def merged(self, shared: Arrays, totals: Arrays) -> list[jax.Array]:
+        pairs = zip(self.shared_writes.items(), totals, strict=True)
+        return [
+            w.merged(shared[i], total, self.count) if self.count else shared[i]
+            for (i, w), total in pairs
+        ]
+
+    def _explain(
+        self, mapped: Callable[..., Any], out_axes: Sequence[int | None], same: list[bool]
+    ) -> None:
+        """Finds which result differs between the members although it must not."""
+
+        def fails(output: int | None, write: int | None) -> bool:
+            axes = [None if i == output else 0 for i in range(len(out_axes))]
+            try:
+                jax.eval_shape(lambda: mapped(axes, [i == write for i in range(len(same))]))
+            except ValueError:
+                return True
+            return False
+
+        if fails(None, None):
+            return
+        for i, path in enumerate(self.program.outputs.array_paths()):
+            if out_axes[i] is None and fails(i, None):
+                raise ValueError(
+                    f"out_axes is None for result{path} of {self.program.name}, but that depends "
+                    "on a mapped input. Give it an axis."
+                ) from None
+        for i, write in enumerate(self.shared_writes.values()):
+            if same[i] and fails(None, i):
+                raise write.refusal("they write different values, as without a pmean") from None

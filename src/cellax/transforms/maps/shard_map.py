@@ -1,0 +1,272 @@
+"""`shard_map`: each device runs the function on its own block."""
+
+import math
+from collections.abc import Callable, Hashable, Set
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from cellax.core import numerics, placement, scope
+from cellax.core.cell import Cell
+from cellax.core.opaque import Opaque
+from cellax.core.placeholders import behind_placeholder
+from cellax.core.placement import as_type, mesh_axes
+from cellax.core.protocol import cell_of, describe, ref_of, traits
+from cellax.core.refs import Use
+from cellax.core.types import Args, Arrays, Kwargs, PyTree
+from cellax.program.skeleton import flatten
+from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.run import run
+from cellax.transforms.loops.members import whole_state
+from cellax.transforms.maps.axes import leaf_axes
+from cellax.transforms.maps.merge import Rule, SharedWrite
+from cellax.transforms.transformed import Transformed
+from cellax.trees.copying import substitute
+from cellax.trees.stack import unwrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def shard_map(
+    fn: Callable[P, R],
+    *,
+    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None = None,
+    in_specs: PyTree,
+    out_specs: PyTree,
+    axis_names: Set[Hashable] = frozenset(),
+    check_vma: bool = True,
+) -> Callable[P, R]:
+    """As `jax.shard_map`. A cell or module with a spec is split by it; all others are shared.
+
+    The devices are replicas: a write that is the same on all of them lands once, and any other
+    write to a shared cell needs a `merge`. The gradient of a shared cell is already summed.
+
+    >>> with jax.set_mesh(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))):
+    ...     total = cx.State(0.0, merge="sum")
+    ...     cx.shard_map(lambda: total.addupdate(1), in_specs=(), out_specs=None)()
+    >>> print(total[...])
+    8.0
+    """
+    options = {"mesh": mesh, "axis_names": frozenset(axis_names), "check_vma": check_vma}
+    return _ShardMap(fn, in_specs, out_specs, options)
+
+
+class _ShardMap(Transformed):
+    def __init__(
+        self, fn: Callable[..., Any], in_specs: PyTree, out_specs: PyTree, options: dict[str, Any]
+    ) -> None:
+        super().__init__(fn)
+        self._in_specs, self._out_specs, self._options = in_specs, out_specs, options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = _Call(self._fn, args, kwargs, self._in_specs, self._options)
+        program = call.trace()
+        # A cell that is only read is the same on all devices, whatever its `merge`.
+        only_read = {
+            cell_of(ref)
+            for ref, use in zip(program.refs, program.uses, strict=False)
+            if not use & Use.CHANGE and placement.varying_axes(jax.typeof(ref).inner_aval)
+        }
+        return call.run(call.trace(frozenset(only_read)) if only_read else program, self._out_specs)
+
+
+class _Call:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        in_specs: PyTree,
+        options: dict[str, Any],
+    ) -> None:
+        self.fn, self.kwargs, self.options = fn, kwargs, options
+        self.mesh = options["mesh"] or jax.sharding.get_abstract_mesh()
+        if self.mesh.empty:
+            raise ValueError("shard_map needs a mesh. Pass mesh=, or use jax.set_mesh(mesh).")
+        self.axes = tuple(
+            a for a in self.mesh.axis_names if a in (options["axis_names"] or self.mesh.axis_names)
+        )
+        self.leaves, self.structure = flatten(args)
+        specs: Any = leaf_axes(
+            tuple(in_specs) if isinstance(in_specs, list) else in_specs, args, "in_specs"
+        )
+        self.array_specs = {
+            i: spec or jax.P() for i, spec in enumerate(specs) if numerics.is_array(self.leaves[i])
+        }
+        self.arrays = [self.leaves[i] for i in self.array_specs]
+        self.cell_specs: dict[Cell, jax.P] = {}
+        self.members: set[Cell] = set()  # The cells of stacks, of which a device has one member.
+        self.split = [
+            i
+            for i, spec in enumerate(specs)
+            if isinstance(self.leaves[i], Opaque) and mesh_axes(spec)
+        ]
+        for i in self.split:
+            self._add(i, specs[i])
+
+    def _add(self, place: int, spec: jax.P) -> None:
+        given = self.leaves[place]
+        self.leaves[place], parts, length = unwrap(given)
+        found = [part for part in parts if isinstance(part, Cell)]
+        if length is not None:
+            if length != self._size(mesh_axes(spec[0])):
+                raise ValueError(
+                    f"shard_map hands each device one member, but the Stack has {length} for "
+                    f"{self._size(mesh_axes(spec[0]))} devices along {spec}. For other numbers, "
+                    "shard it and use cx.vmap under cx.jit."
+                )
+            self.members.update(found)
+        if not parts or len(found) < len(parts):
+            raise TypeError(f"in_specs splits a {type(given).__name__} that holds no cells.")
+        for cell in found:
+            lengths = [self._size(mesh_axes(entry)) for entry in spec]
+            if (
+                self.cell_specs.setdefault(cell, spec) != spec
+                or len(spec) > cell.ndim
+                or any(n % k for n, k in zip(cell.shape, lengths, strict=False))
+            ):
+                raise ValueError(
+                    f"in_specs cannot split {describe(cell)}, of shape {cell.shape}, by {spec}. "
+                    "Give it one spec that divides it."
+                )
+
+    def _size(self, axes: tuple[Hashable, ...]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def _mapped(
+        self, body: Callable[..., Any], specs: list[jax.P], out_specs: PyTree
+    ) -> Callable[..., Any]:
+        def mapped(*values: jax.Array) -> PyTree:
+            values = tuple(
+                self._laid_out(value, spec) for value, spec in zip(values, specs, strict=True)
+            )
+            return jax.shard_map(body, in_specs=tuple(specs), out_specs=out_specs, **self.options)(
+                *values
+            )
+
+        return mapped
+
+    def _laid_out(self, value: jax.Array, spec: jax.P) -> jax.Array:
+        """On explicit axes, JAX moves nothing unasked."""
+        sharding = jax.typeof(value).sharding
+        if not sharding.mesh.explicit_axes:
+            return value
+        wanted = placement.without_axes(spec, set(self.axes) - set(sharding.mesh.explicit_axes))
+        kept = placement.without_axes(sharding.spec, self.axes)
+        entries = [
+            (*mesh_axes(wanted[i] if i < len(wanted) else None), *mesh_axes(entry)) or None
+            for i, entry in enumerate(kept)
+        ]
+        return jax.sharding.reshard(value, sharding.update(spec=jax.P(*entries)))
+
+    def trace(self, only_read: Set[Cell | None] = frozenset()) -> Program:
+        programs = []
+
+        def call(arrays: list[jax.Array], stand_ins: list[Cell]) -> Any:
+            leaves = dict(enumerate(self.leaves)) | dict(zip(self.array_specs, arrays, strict=True))
+            replacements = dict(zip(map(id, self.cell_specs), stand_ins, strict=True))
+            leaves |= dict(
+                zip(
+                    self.split,
+                    substitute([leaves[i] for i in self.split], replacements),
+                    strict=True,
+                )
+            )
+            return self.fn(*self.structure.unflatten(list(leaves.values())), **self.kwargs)
+
+        def varying(cell: Cell) -> tuple[Hashable, ...]:
+            return (
+                self.axes
+                if self.options["check_vma"] and traits(cell).may_differ and cell not in only_read
+                else ()
+            )
+
+        def probe(*blocks: jax.Array) -> None:
+            stand_ins = [
+                (
+                    cell,
+                    placement.varying_type(
+                        jax.typeof(block[0] if cell in self.members else block), varying(cell)
+                    ),
+                )
+                for cell, block in zip(self.cell_specs, blocks, strict=False)
+            ]
+            with scope.on_another_mesh(varying):
+                types = types_of(blocks[len(stand_ins) :])
+                programs.append(trace(call, types, stand_ins, name_of(self.fn)))
+
+        # Only JAX knows the types of the blocks, so we trace within a map that computes nothing.
+        specs = [*self.cell_specs.values(), *self.array_specs.values()]
+        wholes = [jax.typeof(ref_of(cell)).inner_aval for cell in self.cell_specs]
+        jax.make_jaxpr(self._mapped(probe, specs, None))(*wholes, *types_of(self.arrays))
+        return programs[0]
+
+    def run(self, program: Program, out_specs: PyTree) -> Any:
+        shared = [behind_placeholder(ref) for ref in program.refs]
+        state = whole_state(program, shared, list(self.cell_specs))
+        specs = [*[jax.P()] * len(shared), *self.cell_specs.values()]
+        one_member = [*[False] * len(shared), *(cell in self.members for cell in self.cell_specs)]
+        # A cell is shared along every axis that does not split it.
+        across = [tuple(a for a in self.axes if a not in mesh_axes(spec)) for spec in specs]
+        writes = {
+            i: SharedWrite(
+                state[i],
+                program.uses[i],
+                replicas=True,
+                members=f"{self._size(across[i])} devices of this shard_map",
+            )
+            for i in program.written
+            if across[i]
+        }
+        results = program.outputs.fill(program.output_types)
+        pairs = zip(leaf_axes(out_specs, results, "out_specs"), flatten(results)[0], strict=True)
+        result_specs = [
+            spec or jax.P() for spec, leaf in pairs if isinstance(leaf, jax.core.ShapedArray)
+        ]
+
+        def body(*blocks: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            old = [
+                block[0] if single else block
+                for block, single in zip(blocks, one_member, strict=False)
+            ]
+            seen = [
+                writes[i].seen(x, jax.lax.axis_index(across[i])) if i in writes else x
+                for i, x in enumerate(old)
+            ]
+            seen = [
+                as_type(x, ref.inner_aval)
+                for x, ref in zip(seen, program.jaxpr.in_avals, strict=False)
+            ]
+            outputs, new = program(seen, blocks[len(old) :])
+            new = [
+                self._merged(writes[i], old[i], x, across[i]) if i in writes else x
+                for i, x in zip(program.written, new, strict=True)
+            ]
+            return outputs, [
+                x[None] if one_member[i] else x for i, x in zip(program.written, new, strict=True)
+            ]
+
+        def pure(values: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, Arrays]:
+            mapped = self._mapped(
+                body,
+                [*specs, *self.array_specs.values()],
+                (result_specs, [specs[i] for i in program.written]),
+            )
+            outputs, new = mapped(*values, *arrays)
+            return outputs, [
+                as_type(x, jax.typeof(values[i])) for i, x in zip(program.written, new, strict=True)
+            ]
+
+        uses = [writes[i].use if i in writes else use for i, use in enumerate(program.uses)]
+        return program.outputs.fill(run(state, uses, pure, self.arrays, compiled=True))
+
+    def _merged(
+        self, write: SharedWrite, old: jax.Array, new: jax.Array, axes: tuple[Hashable, ...]
+    ) -> jax.Array:
+        total = (
+            jax.lax.psum(write.share(old, new), axes)
+            if write.rule in (Rule.SUM, Rule.MEAN)
+            else new
+        )
+        return write.merged(old, total, self._size(axes))

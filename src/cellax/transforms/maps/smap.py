@@ -1,0 +1,219 @@
+"""`smap`: the result of `vmap`, computed a batch at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from cellax.core import numerics
+from cellax.core.types import Arrays, DType, PyTree
+from cellax.program.trace import Program
+from cellax.runtime.budget import Planner, parse_size
+from cellax.runtime.run import Pure
+from cellax.transforms.loops.blocks import Rows, run_in_blocks
+from cellax.transforms.maps.axes import members_of_call, with_axis_on
+from cellax.transforms.maps.mapped_call import MappedCall, trace_member
+from cellax.transforms.maps.vmap import Map
+from cellax.transforms.transformed import check_count
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def smap(
+    fun: Callable[P, R],
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
+    *,
+    unroll: int | bool = 1,
+    batch_size: int | None = None,
+    memory: int | str | None = None,
+    reduce: str | None = None,
+    remat: bool = False,
+) -> Callable[P, R]:
+    """The result of `vmap`, computed in a compiled loop, `batch_size` members at a time.
+
+    Args:
+        fun: As in `vmap`, and so are `in_axes` and `out_axes`.
+        unroll: How many batches make one round of the loop.
+        batch_size: One, unless this or `memory` is given.
+        memory: Bytes of temporaries, or a string such as "2GiB". It picks the batch size.
+        reduce: "sum" or "mean" folds the mapped results inside the loop.
+        remat: Whether to recompute each batch in the backward pass. `memory` then covers that too.
+
+    >>> print(cx.smap(jnp.square, memory="1MiB", reduce="sum")(jnp.arange(4.0)))
+    14.0
+    """
+    check_count(batch_size, "batch_size")
+    if memory is not None and batch_size is not None:
+        raise ValueError("memory picks the batch size, so give memory or batch_size, not both.")
+    if reduce not in (None, "sum", "mean"):
+        raise ValueError(f"reduce must be None, 'sum' or 'mean', not {reduce!r}.")
+    budget = None if memory is None else parse_size(memory)
+    return _Smap(fun, in_axes, out_axes, batch_size or 1, budget, (unroll, reduce, bool(remat)))
+
+
+class _Smap(Map):
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        in_axes: PyTree,
+        out_axes: PyTree,
+        size: int,
+        budget: int | None,
+        options: tuple[int | bool, str | None, bool],
+    ) -> None:
+        super().__init__(fun, in_axes, out_axes)
+        self._size, self._budget, self._options = size, budget, options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        members = members_of_call(self._in_axes, args, kwargs)
+        program = trace_member(self._fn, members)
+        call = MappedCall(program, members, self._out_axes, "smap")
+        loop, size = _Loop(call, *self._options), self._size
+        if self._budget is not None and members.count:
+            planner = Planner(
+                loop.of_size,
+                program,
+                call.state,
+                members.arrays,
+                budget=self._budget,
+                backward=loop.remat,
+            )
+            size = planner.batch_size(members.count)
+        return call.run(loop.of_size(program, size), compiled=True)
+
+
+class _Loop:
+    def __init__(
+        self, call: MappedCall, unroll: int | bool, reduce: str | None, remat: bool
+    ) -> None:
+        self.call, self.unroll, self.reduce, self.remat = call, unroll, reduce, remat
+        # Results that are reduced or unmapped ride in the carry; the others fill an output.
+        self.filled = [i for i, axis in enumerate(call.out_axes) if axis is not None and not reduce]
+        self.carried = [i for i in range(len(call.out_axes)) if i not in self.filled]
+
+    def of_size(self, program: Program, size: int) -> Pure:
+        if size < self.call.count:
+            return functools.partial(self._in_blocks, program, size)
+        at_once = functools.partial(self._at_once, program)
+        return jax.checkpoint(at_once) if self.remat else at_once
+
+    def _at_once(
+        self, program: Program, state: list[jax.Array], arrays: list[jax.Array]
+    ) -> tuple[PyTree, Arrays]:
+        outputs, new = self.call.whole(program, state, arrays)
+        return [self._finished(i, self._folded(i, x)) for i, x in enumerate(outputs)], new
+
+    def _in_blocks(
+        self, program: Program, size: int, state: list[jax.Array], arrays: list[jax.Array]
+    ) -> tuple[PyTree, Arrays]:
+        call, count = self.call, self.call.count
+        shared, inputs = state[: call.shared_count], [*state[call.shared_count :], *arrays]
+        if size == 1 and None in call.out_axes:
+            jax.eval_shape(functools.partial(call.whole, program), state, arrays)  # Only to check.
+        # A block may not divide among the devices, so an explicitly sharded axis is gathered.
+        spread = call.members.spec_entry()
+        inputs = [with_axis_on(x, axis, None) for x, axis in zip(inputs, call.in_axes, strict=True)]
+        only_read = [i for i in range(len(inputs)) if i not in call.rewritten]
+
+        def rows(chosen: list[int]) -> Rows:
+            return Rows([inputs[i] for i in chosen], [call.in_axes[i] for i in chosen])
+
+        def block(
+            start: jax.Array, size: int, read: list[jax.Array], old: list[jax.Array]
+        ) -> tuple[Any, list[jax.Array]]:
+            pieces = dict(zip([*only_read, *call.rewritten], [*read, *old], strict=True))
+            outputs, new, totals = self._batch(
+                program, shared, start, size, [pieces[i] for i in sorted(pieces)]
+            )
+            folded = [self._folded(i, outputs[i]) for i in self.carried]
+            return (folded, totals), [*new, *(outputs[i] for i in self.filled)]
+
+        def step(
+            carry: PyTree, start: jax.Array, size: int, read: list[jax.Array], old: list[jax.Array]
+        ) -> Any:
+            (folded, totals), blocks = block(start, size, read, old)
+            kept = [
+                x if call.out_axes[i] is None else total + x
+                for i, total, x in zip(self.carried, carry[0], folded, strict=True)
+            ]
+            return (kept, jax.tree.map(jnp.add, carry[1], totals)), blocks
+
+        def first_carry(start: jax.Array) -> Any:
+            return block(
+                start, 1, rows(only_read).block(start, 1), rows(call.rewritten).block(start, 1)
+            )[0]
+
+        zeros: Any = (
+            numerics.zeros_for(first_carry, jnp.int32(0))
+            if self.carried or call.shared_writes
+            else ([], [])
+        )
+        axes: Any = [call.out_axes[i] for i in self.filled]
+        types = [
+            numerics.with_axis(program.output_types[i], axis, count)
+            for i, axis in zip(self.filled, axes, strict=True)
+        ]
+        # The smaller block goes first: the loop then depends on it, and reuses its memory.
+        (folded, totals), rewritten, filled = run_in_blocks(
+            step,
+            zeros,
+            rows(only_read),
+            rows(call.rewritten),
+            Rows([numerics.zeros_of(t) for t in types], axes),
+            count=count,
+            size=size,
+            rest_first=True,
+            remat=self.remat,
+            unroll=self.unroll,
+        )
+        filled = [with_axis_on(x, axis, spread) for x, axis in zip(filled, axes, strict=True)]
+        rewritten = [
+            with_axis_on(x, call.in_axes[i], spread)
+            for x, i in zip(rewritten, call.rewritten, strict=True)
+        ]
+        outputs = dict(zip([*self.filled, *self.carried], [*filled, *folded], strict=True))
+        new = [*call.merged(shared, totals), *rewritten]
+        return [self._finished(i, outputs[i]) for i in sorted(outputs)], new
+
+    def _batch(
+        self, program: Program, shared: Arrays, start: jax.Array, size: int, inputs: Arrays
+    ) -> Any:
+        call = self.call
+        if size > 1:
+            return call.batch(
+                program, shared, start + jnp.arange(size, dtype=jnp.int32), inputs, call.out_axes
+            )
+        # Without `vmap`, a `cond` runs one branch, and nothing needs a batching rule.
+        outputs, new, shares = call.member(
+            program, shared, start, list(map(jnp.squeeze, inputs, call.in_axes))
+        )
+        outputs = [
+            x if axis is None else jnp.expand_dims(x, axis)
+            for x, axis in zip(outputs, call.out_axes, strict=True)
+        ]
+        return (
+            outputs,
+            [jnp.expand_dims(x, call.in_axes[i]) for x, i in zip(new, call.rewritten, strict=True)],
+            shares,
+        )
+
+    def _folded(self, i: int, x: jax.Array) -> jax.Array:
+        """A batch's part of result `i`. Sums are wide, so that the batch size does not matter."""
+        if not self.reduce or self.call.out_axes[i] is None:
+            return x
+        if self.reduce == "mean" or numerics.is_inexact(x.dtype):
+            x = x.astype(jnp.promote_types(self._result_dtype(i), jnp.float32))
+        return x.sum(self.call.out_axes[i])
+
+    def _finished(self, i: int, x: jax.Array) -> jax.Array:
+        if not self.reduce or self.call.out_axes[i] is None:
+            return x
+        return (x / self.call.count if self.reduce == "mean" else x).astype(self._result_dtype(i))
+
+    def _result_dtype(self, i: int) -> DType:
+        row = jax.ShapeDtypeStruct((1,), self.call.program.output_types[i].dtype)
+        return jax.eval_shape(jnp.mean if self.reduce == "mean" else jnp.sum, row).dtype

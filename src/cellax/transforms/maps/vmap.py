@@ -1,0 +1,67 @@
+"""`vmap`: run all members at once."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+from cellax.core.types import PyTree
+from cellax.program.primitives import has_control_flow
+from cellax.transforms.maps.axes import check_axes, members_of_call
+from cellax.transforms.maps.mapped_call import MappedCall, trace_member
+from cellax.transforms.transformed import Transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def vmap(
+    fun: Callable[P, R],
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
+    axis_name: Hashable = None,
+    axis_size: int | None = None,
+) -> Callable[P, R]:
+    """As `jax.vmap`, on arrays, cells, modules and stacks.
+
+    A cell that is given an axis is mapped along it. Every other cell is shared: a write to it needs
+    a `merge`, and an `Rng` gives each member its own keys. With an `axis_name` the members are
+    replicas, and a write that is the same for all of them lands once.
+
+    >>> counts, total = cx.State(jnp.zeros(2)), cx.State(0.0, merge="sum")
+    >>> def add(count, x):
+    ...     count.addupdate(x)
+    ...     total.addupdate(x)
+    >>> cx.vmap(add)(counts, jnp.array([1.0, 2.0]))
+    >>> print(counts[...], total[...])
+    [1. 2.] 3.0
+    """
+    return _Vmap(fun, in_axes, out_axes, axis_name, axis_size)
+
+
+class Map(Transformed):
+    def __init__(self, fun: Callable[..., Any], in_axes: PyTree, out_axes: PyTree) -> None:
+        super().__init__(fun)
+        check_axes(in_axes, "in_axes")
+        check_axes(out_axes, "out_axes")
+        self._in_axes, self._out_axes = in_axes, out_axes
+
+
+class _Vmap(Map):
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        in_axes: PyTree,
+        out_axes: PyTree,
+        axis_name: Hashable,
+        axis_size: int | None,
+    ) -> None:
+        super().__init__(fun, in_axes, out_axes)
+        self._axis_name, self._axis_size = axis_name, axis_size
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        members = members_of_call(self._in_axes, args, kwargs, self._axis_size)
+        program = trace_member(self._fn, members, self._axis_name)
+        call = MappedCall(program, members, self._out_axes, "vmap", self._axis_name)
+        return call.run(
+            functools.partial(call.whole, program), compiled=has_control_flow(program.jaxpr)
+        )
