@@ -1,6 +1,8 @@
 import json
 import os
 import random
+import stat
+import struct
 import subprocess
 import sys
 import time
@@ -18,6 +20,7 @@ from samples import SAMPLES, Deep, Noisy, X, build
 from support import Bag, assert_close, bytes_of, state_of
 
 import cellax as cx
+from cellax.io.reading import MOST_KEPT_OPEN
 
 
 @pytest.fixture
@@ -30,6 +33,29 @@ def foreign(path, arrays, **metadata):
         {n: np.asarray(x) for n, x in arrays.items()}, path, metadata or None
     )
     return path
+
+
+def by_hand(path, arrays, metadata=None):
+    """A file of arrays that are given as their dtype's code, their shape and their bytes."""
+    header, data = {"__metadata__": metadata or {}}, b""
+    for name, (code, shape, raw) in arrays.items():
+        offsets = [len(data), len(data) + len(raw)]
+        header[name], data = {"dtype": code, "shape": shape, "data_offsets": offsets}, data + raw
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+def set_of_files(folder, count):
+    """The index of a set whose file `i` holds the array `w.i`, with the value `i`."""
+    for i in range(count):
+        foreign(folder / str(i), {f"w.{i}": np.float32(i)})
+    index = folder / "index.json"
+    index.write_text(json.dumps({"weight_map": {f"w.{i}": str(i) for i in range(count)}}))
+    return index
+
+
+ONE = ("F32", [], struct.pack("<f", 1))
 
 
 def test_format_1_opens_for_good():
@@ -151,6 +177,8 @@ def test_an_index_of_files(tmp_path, encoding):
         ('{"weight_map": {"a": "b"}}', "lack them"),
         ("{}", "weight_map"),
         ("[", "weight_map"),
+        ("[]", "weight_map"),
+        ('{"weight_map": {"a": 1}}', "weight_map"),
         ('{"weight_map": {"a": "gone"}}', "gone"),
     ]:
         index.write_text(text)
@@ -256,6 +284,275 @@ def test_misuse_is_explained(path):
     ]:
         with pytest.raises((ValueError, OSError, RuntimeError), match=message):
             call()
+
+
+def test_a_wrong_argument_is_named(path):
+    w = cx.Param(0.0)
+    cx.save(path, {"w": w})
+    for function in cx.save, cx.load:
+        for arguments, error, message in [
+            (({"w": w}, path), TypeError, "path must be a str.*not dict. The path comes first"),
+            ((None, w), TypeError, "path must be a str.*not NoneType"),
+            ((bytes(path), w), TypeError, "path must be a str.*not bytes"),
+            (("", w), ValueError, "path must name a file"),
+            (("a\0b", w), ValueError, "path must name a file"),
+            ((path, None), ValueError, "tree, a NoneType, holds no cells.*Give a module"),
+        ]:
+            with pytest.raises(error, match=message):
+                function(*arguments)
+    with pytest.raises(TypeError, match=r"rename must be a function.*names\.get"):
+        cx.load(path, {"w": w}, rename={"w": "w"})
+    with pytest.raises(KeyError, match=r"in rename\('w'\)"):
+        cx.load(path, {"w": w}, rename={}.__getitem__)
+    for flag, value in ("cast", jnp.bfloat16), ("strict", "no"):
+        with pytest.warns(UserWarning, match=f"{flag} takes True or False") as seen:
+            cx.load(path, {"w": w}, **{flag: value})
+        assert seen[0].filename == __file__
+
+
+def test_the_remedy_for_a_head_of_another_size_works(path):
+    def net(classes, seed):
+        rng = cx.Rng(seed)
+        return {"body": cx.nn.Linear(2, 2, rng=rng), "head": cx.nn.Linear(2, classes, rng=rng)}
+
+    old, new = net(3, 0), net(5, 1)
+    cx.save(path, old)
+    with pytest.raises(ValueError, match="lambda name: None if") as caught:
+        cx.load(path, new, strict=False)
+    options = eval(f"dict({str(caught.value).split(' pass ')[1]})")
+    assert cx.load(path, new, **options) == (["head.weight", "head.bias"], [])
+    assert bytes_of(new) == bytes_of({"body": old["body"], "head": net(5, 1)["head"]})
+
+
+@pytest.mark.parametrize("function", [cx.save, cx.load])
+@pytest.mark.parametrize("url", ["gs://bucket/a", "custom+x://bucket/a", Path("s3://bucket/a")])
+def test_a_url_is_refused(tmp_path, monkeypatch, function, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"is a URL.*Orbax"):
+        function(url, cx.Param(1.0))
+    assert not os.listdir()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    w = cx.Param(0.0)
+    cx.save("~/a", cx.Param(1.0)), cx.load(Path("~/a"), w)
+    assert w[...] == 1 and os.listdir() == ["home"] and os.listdir("home") == ["a"]
+
+
+@pytest.mark.parametrize("name", ["~/a", "gs://bucket/a"])
+def test_a_file_in_a_local_folder_with_such_a_name_still_opens(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path), monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    w = cx.Param(0.0)
+    cx.save(tmp_path / name, cx.Param(1.0)), cx.load(name, w)
+    assert w[...] == 1
+
+
+@pytest.mark.parametrize("name", ["模" * 85, "😀" * 63, "a" * 255, "12:30", "~a~", "state.json"])
+def test_any_name_goes_round(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    w = cx.Param(0.0)
+    cx.save(name, cx.Param(1.0)), cx.load(name, w)
+    assert w[...] == 1 and os.listdir() == [name]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Needs named pipes.")
+@pytest.mark.parametrize("function", [cx.save, cx.load])
+def test_a_pipe_is_neither_replaced_nor_waited_for(tmp_path, function):
+    pipe, link = tmp_path / "pipe", tmp_path / "link"
+    os.mkfifo(pipe), link.symlink_to(pipe)
+    for path in pipe, link:
+        with pytest.raises(OSError, match="not a regular file"):
+            function(path, cx.Param(1.0))
+    assert stat.S_ISFIFO(link.stat().st_mode) and len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "raw"),
+    [
+        ("F8_E8M0", "float8_e8m0fnu", b"\x80"),
+        ("F8_E4M3FNUZ", "float8_e4m3fnuz", b"\x48"),
+        ("F8_E5M2FNUZ", "float8_e5m2fnuz", b"\x44"),
+    ],
+)
+def test_the_newer_dtypes_of_safetensors_are_read_but_not_written(path, code, dtype, raw):
+    if code != "F8_E8M0":
+        pytest.importorskip("safetensors", "0.8")
+    by_hand(path, {"w": (code, [1], raw)})
+    for target in "float32", "float8_e4m3fn", dtype:
+        w = cx.State(np.ones(1, target))
+        cx.load(path, {"w": w}, cast=target != dtype)
+        assert np.asarray(w).astype("f4").tolist() == [2]
+    cx.save(path, {"w": w})
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [list(raw)]
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int2", "uint4", "float4_e2m1fn", "float8_e3m4", "float8_e4m3", "float8_e8m0fnu"]
+)
+def test_dtypes_that_need_a_note_go_round(path, dtype):
+    w = cx.State(np.zeros(3, dtype))
+    cx.save(path, cx.State(np.ones(3, dtype))), cx.load(path, w)
+    assert np.asarray(w).astype("f4").tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("code", "size"), [("F4", 4), ("F6_E2M3", 6), ("F6_E3M2", 6)])
+def test_packed_dtypes_are_refused_and_can_be_skipped(path, code, size):
+    by_hand(path, {"a": ONE, "w": (code, [2, 4], bytes(size))})
+    a = cx.Param(0.0)
+    for w in cx.Param(jnp.ones((2, 4))), [cx.Param(jnp.ones(4)) for _ in range(2)]:
+        with pytest.raises(ValueError, match=f"'w' has the dtype {code}, packed.*convert it"):
+            cx.load(path, {"a": a, "w": w}, cast=True)
+    assert cx.load(path, {"a": a}, strict=False) == ([], ["w"]) and a[...] == 1
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        *({"cellax.format": text} for text in ("", "one", "0", "-1", "1.0", "²", 1)),
+        *({"cellax.dtypes": text} for text in ("", "{", "[1]", "null", "[" * 10**5, {})),
+        *({"cellax.dtypes": json.dumps({"w": note})} for note in (1, None, "", ["int4"])),
+    ],
+)
+def test_damaged_metadata(path, metadata):
+    with pytest.raises(ValueError, match=r"model\.safetensors is.* damaged"):
+        cx.load(by_hand(path, {"w": ONE}, metadata), {"w": cx.Param(0.0)})
+
+
+@pytest.mark.parametrize(
+    ("note", "array"),
+    [
+        ("key:threefry2x32", ("U32", [3], bytes(12))),
+        ("key:threefry2x32", ("F32", [2], bytes(8))),
+        ("key:threefry2x32", ("U32", [], bytes(4))),
+        ("key:rbg", ("U32", [2], bytes(8))),
+        ("key:", ("U32", [2], bytes(8))),
+        ("key:unheard_of", ("U32", [2], bytes(8))),
+        ("float32", ("U8", [3], bytes(3))),
+        ("float32", ("U8", [8], bytes(8))),
+        ("float32", ("U8", [0], b"")),
+        ("float32", ("I32", [4], bytes(16))),
+        ("int4", ("U8", [], bytes(1))),
+        *((note, ("U8", [8], bytes(8))) for note in ("object", ">f8", "f4,f4", "U2", "pi", "?!")),
+    ],
+)
+def test_a_damaged_note_is_found_before_anything_is_written(path, note, array):
+    by_hand(path, {"a": ONE, "b": array, "c": ONE}, {"cellax.dtypes": json.dumps({"b": note})})
+    b = cx.Rng(0) if note.startswith("key:") else cx.Param(0.0)
+    tree = {"a": cx.Param(0.0), "b": b, "c": cx.Param(0.0)}
+    before = bytes_of(tree)
+    with pytest.raises(ValueError, match=r"(?s)nothing was written.*'b' .*damaged"):
+        cx.load(path, tree, cast=True)
+    assert bytes_of(tree) == before
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_cast_that_overflows_warns_before_anything_is_written(path, dtype):
+    foreign(path, {"a": np.float32(1), "b": np.float32(1e6)})
+    tree = {"a": cx.Param(0.0), "b": cx.Param(np.zeros((), dtype))}
+    with pytest.raises(RuntimeWarning, match="'b' holds values that overflow"):
+        cx.load(path, tree, cast=True)
+    assert tree["a"][...] == 0
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        cx.load(path, tree, cast=True)
+    assert tree["a"][...] == 1
+
+
+def test_cells_load_in_order_and_a_failing_device_is_told_of(path, monkeypatch):
+    tree, device_put = [cx.Param(0.0) for _ in range(20)], jax.device_put
+    cx.save(path, [cx.Param(i + 1.0) for i in range(20)])
+
+    def full_at_ten(value, *args):
+        if value == 10:
+            raise MemoryError
+        return device_put(value, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="after 9 of 20 cells"):
+        patch.setattr(jax, "device_put", full_at_ten)
+        cx.load(path, tree)
+    assert cx.read(tree) == [*range(1, 10), *[0] * 11]
+
+
+def test_every_transfer_is_explicit(path):
+    def tree():
+        mesh = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
+        with jax.set_mesh(mesh):
+            spread = [cx.Stack(lambda: cx.Rng(0), 8), cx.Param(jnp.zeros(8))]
+            cx.shard(spread, lambda *_: jax.P("d"))
+        return [Everything(), spread]
+
+    source, target = filled(tree()), tree()
+    with jax.transfer_guard("disallow"):
+        cx.save(path, source), cx.load(path, target)
+    assert bytes_of(target) == bytes_of(source)
+
+
+WIDE = [np.int64(2**40), np.uint64(2**63), np.float64(1 + 2**-40), np.complex128(1j + 2**-40 * 1j)]
+
+
+def test_wide_cells_are_saved_whole_outside_x64(path):
+    with jax.enable_x64(True):
+        source, target = cx.wrap(WIDE), cx.wrap([0 * value for value in WIDE])
+    cx.save(path, source)
+    with jax.enable_x64(True):
+        cx.load(path, target)
+        assert list(bytes_of(target).values()) == [value.tobytes() for value in WIDE]
+
+
+@pytest.mark.xfail(reason="refs.placed_copy narrows a NumPy value outside x64.")
+def test_wide_cells_are_loaded_whole_outside_x64(path):
+    with jax.enable_x64(True):
+        target = cx.wrap([0 * value for value in WIDE])
+        cx.save(path, cx.wrap(WIDE))
+    cx.load(path, target)
+    with jax.enable_x64(True):
+        assert list(bytes_of(target).values()) == [value.tobytes() for value in WIDE]
+
+
+def test_a_set_of_more_files_than_may_be_open(tmp_path):
+    resource = pytest.importorskip("resource")
+    index, w = set_of_files(tmp_path, 1100), cx.Param(jnp.zeros(1100))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        cx.load(index, {"w": w})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert w[...].tolist() == list(range(1100))
+
+
+def load_with_a_change(index, tree, change):
+    """Makes the change once the headers are read, which is when `rename` runs."""
+
+    def rename(name):
+        if name == "w.0":
+            change()
+        return name
+
+    cx.load(index, tree, rename=rename)
+
+
+def test_an_open_file_that_is_replaced_is_read_as_it_was(tmp_path):
+    index, w = set_of_files(tmp_path, 2), cx.Param(jnp.zeros(2))
+    load_with_a_change(index, {"w": w}, lambda: cx.save(tmp_path / "1", {"w.1": cx.Param(7.0)}))
+    assert w[...].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("how", ["replaced", "overwritten", "deleted"])
+def test_a_file_that_changes_during_a_load_is_not_mixed_in(tmp_path, how):
+    last = 1 if how == "overwritten" else MOST_KEPT_OPEN
+    index, file = set_of_files(tmp_path, last + 1), tmp_path / str(last)
+    tree, other = {"w": [cx.Param(-1.0) for _ in range(last + 1)]}, tmp_path / "other"
+    foreign(other, {f"w.{last}": np.float32(7)})
+    os.utime(file, (0, 0)), os.utime(other, (0, 0))
+    change = {
+        "replaced": lambda: other.replace(file),
+        "overwritten": lambda: file.write_bytes(other.read_bytes()),
+        "deleted": file.unlink,
+    }[how]
+    with pytest.raises((ValueError, FileNotFoundError), match=r"changed while|No such file"):
+        load_with_a_change(index, tree, change)
+    assert cx.read(tree["w"]) == [-1] * (last + 1)
 
 
 def test_a_save_makes_folders_follows_links_and_keeps_the_mode(tmp_path):

@@ -1,6 +1,8 @@
 """The file format: safetensors, with a version and the dtypes that it lacks in the metadata."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from cellax.private_jax import internals
 VERSION = 1
 VERSION_KEY, DTYPES_KEY = "cellax.format", "cellax.dtypes"
 
-DTYPES: dict[str, Any] = {
+_WRITTEN: dict[str, Any] = {
     code: jnp.dtype(name)
     for code, name in {
         "BOOL": "bool",
@@ -26,7 +28,14 @@ DTYPES: dict[str, Any] = {
         "C64": "complex64",
     }.items()
 }
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES = {dtype: code for code, dtype in _WRITTEN.items()}
+# Not every reader of format 1 knows these codes, so we write their arrays as bytes with a note.
+DTYPES: dict[str, Any] = _WRITTEN | {
+    "F8_E8M0": jnp.dtype("float8_e8m0fnu"),
+    "F8_E4M3FNUZ": jnp.dtype("float8_e4m3fnuz"),
+    "F8_E5M2FNUZ": jnp.dtype("float8_e5m2fnuz"),
+}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _KEY = "key:"
 
 
@@ -50,7 +59,28 @@ class Encoding:
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64)) * DTYPES[self.code].itemsize
+        if self.code not in DTYPES:
+            return math.prod(self.shape) * _PACKED_BITS.get(self.code, 0) // 8
+        return math.prod(self.shape) * DTYPES[self.code].itemsize
+
+    @property
+    def problem(self) -> str | None:
+        """Why the array cannot be read, if it cannot. Other arrays of its file still can."""
+        if self.code in _PACKED_BITS:
+            return (
+                f"has the dtype {self.code}, packed into {_PACKED_BITS[self.code]} bits a value, "
+                "which load does not unpack; convert it to 8 bits or more in the program that "
+                "wrote it"
+            )
+        if self.code not in DTYPES:
+            return f"has the unsupported dtype {self.code}; upgrade cellax, or convert it"
+        if self.note is None:
+            return None
+        if (noted := _noted(self.note)) is None:
+            return f"has the unknown dtype '{self.note}': the file is damaged, or needs a newer JAX"
+        if (self.code, self.shape[-1:]) != (noted.code, noted.last_axis):
+            return f"is damaged: {self.code}{list(self.shape)} cannot hold '{self.note}'"
+        return None
 
     @property
     def value_shape(self) -> tuple[int, ...]:
@@ -58,15 +88,36 @@ class Encoding:
 
     @property
     def value_dtype(self) -> Any:
-        if self.note and self.note.startswith(_KEY):
-            return jax.eval_shape(lambda: jax.random.key(0, impl=self._key_impl)).dtype
-        return jnp.dtype(self.note) if self.note else DTYPES[self.code]
-
-    @property
-    def _key_impl(self) -> str:
-        return str(self.note).removeprefix(_KEY)
+        noted = _noted(self.note) if self.note else None
+        return DTYPES[self.code] if noted is None else noted.dtype
 
     def decode(self, stored: np.ndarray) -> Any:
         if self.note and self.note.startswith(_KEY):
-            return jax.random.wrap_key_data(jnp.asarray(stored), impl=self._key_impl)
+            # An explicit transfer, which `jax.transfer_guard` allows.
+            bits = jax.device_put(stored)
+            return jax.random.wrap_key_data(bits, impl=self.note.removeprefix(_KEY))
         return stored.view(self.value_dtype)[..., 0] if self.note else stored
+
+
+@dataclasses.dataclass(frozen=True)
+class _Noted:
+    """The dtype that a note names, and how each of its entries lies in the file."""
+
+    dtype: Any
+    code: str
+    last_axis: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=64)
+def _noted(note: str) -> _Noted | None:
+    if note.startswith(_KEY):
+        try:
+            key = jax.eval_shape(lambda: jax.random.key(0, impl=note.removeprefix(_KEY)))
+        except ValueError:
+            return None
+        return _Noted(key.dtype, "U32", jax.eval_shape(jax.random.key_data, key).shape)
+    # By name alone: NumPy's parser would also take objects, records and swapped bytes.
+    dtype = getattr(vars(jnp).get(note), "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.name != note:
+        return None
+    return _Noted(dtype, "U8", (dtype.itemsize,))

@@ -30,8 +30,9 @@ class Pairing:
         self.sources: dict[Cell, list[Source]] = collections.defaultdict(list)
         self.problems: list[str] = []
         self.unused = {path: array for path, array in arrays.items() if path not in targets}
-        for path in arrays.keys() & targets.keys():
-            self.sources[targets[path]].append(Source([arrays[path]]))
+        for path, cell in targets.items():
+            if path in arrays:
+                self.sources[cell].append(Source([arrays[path]]))
         open_targets = {path: cell for path, cell in targets.items() if path not in arrays}
         self._stack_up(open_targets)
         self._take_apart({p: c for p, c in open_targets.items() if c not in self.sources})

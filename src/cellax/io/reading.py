@@ -4,22 +4,54 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 
+from cellax.io.arguments import check_regular
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
+
+# An open file can be read even after it is replaced, but a process may have as few as 256 open.
+MOST_KEPT_OPEN = 64
+
+
+class File:
+    """A file that is only ever read as it was when it was first opened."""
+
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
+        self.path, self._stream, self._version = path, stream, _version_of(stream)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[BinaryIO]:
+        with contextlib.ExitStack() as closing:
+            stream = (
+                closing.enter_context(_open(self.path)) if self._stream.closed else self._stream
+            )
+            yield stream
+            if _version_of(stream) != self._version:
+                raise self.changed()
+
+    def check_unchanged(self) -> None:
+        with self.reading():
+            pass
+
+    def changed(self) -> ValueError:
+        return ValueError(
+            f"{self.path} changed while it was being loaded. Load again once it is whole."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """One array in an open file, or the part of it at `index`."""
+    """One array in a file, or the part of it at `index`."""
 
     name: str
-    file: BinaryIO
+    file: File
     offset: int
     encoding: Encoding
     is_ours: bool
@@ -37,10 +69,11 @@ class Stored:
 
     def read_into(self, array: np.ndarray) -> None:
         # Not by the library's memory map, whose pages would count against the process.
-        self.file.seek(self.offset)
         raw: Any = array.reshape(-1).view(np.uint8)
-        if self.file.readinto(raw) != raw.size:  # type: ignore[attr-defined]
-            raise ValueError(f"{self.file.name} was cut short while it was being read.")
+        with self.file.reading() as stream:
+            stream.seek(self.offset)
+            if stream.readinto(raw) != raw.size:  # type: ignore[attr-defined]
+                raise self.file.changed()
 
     def read(self) -> np.ndarray:
         array = np.empty(self.encoding.shape, DTYPES[self.encoding.code])
@@ -49,63 +82,27 @@ class Stored:
 
 
 def open_arrays(path: Path, closing: contextlib.ExitStack) -> list[Stored]:
-    if path.is_dir():
-        raise IsADirectoryError(
-            f"{path} is a folder. Give a .safetensors file in it, or the index.json of a set."
-        )
-    if path.suffix.lower() != ".json":
-        return _open_file(path, closing)
-    try:
-        files = dict(json.loads(path.read_bytes())["weight_map"])
-        parts = {name: path.parent / name for name in files.values()}
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{path} is not the index of a set of safetensors files: it needs JSON with a "
-            "'weight_map'."
-        ) from error
-    arrays = [
-        a
-        for name, part in parts.items()
-        for a in _open_file(part, closing)
-        if files.get(a.name) == name
-    ]
+    stream = closing.enter_context(_open(path))
+    # `save` takes any name. Its files start with a length whose upper half is zero, unlike text.
+    if path.suffix.lower() != ".json" or stream.read(8)[4:] == bytes(4):
+        return _arrays_in(path, stream)
+    files = _weight_map(path, stream)
+    arrays = []
+    for count, name in enumerate(dict.fromkeys(files.values())):
+        part = path.parent / name
+        try:
+            stream = closing.enter_context(_open(part))
+        except FileNotFoundError as error:
+            error.add_note(f"{path} lists that file. Fetch the whole set into one folder.")
+            raise
+        arrays += [array for array in _arrays_in(part, stream) if files.get(array.name) == name]
+        if count >= MOST_KEPT_OPEN:
+            stream.close()
     if absent := sorted(files.keys() - {array.name for array in arrays}):
         raise ValueError(
             f"{path} lists {absent}, but the files that it names lack them. Fetch the set again."
         )
     return arrays
-
-
-def _open_file(path: Path, closing: contextlib.ExitStack) -> list[Stored]:
-    file = closing.enter_context(path.open("rb"))
-    try:
-        # The library checks the header, and that the arrays fill the file exactly.
-        with safetensors.safe_open(path, "numpy"):
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(length))
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ValueError(
-            f"{path} is cut short, damaged, or not a safetensors file ({error}). Copy it again, "
-            "or convert it to safetensors."
-        ) from error
-    metadata = header.pop("__metadata__", None) or {}
-    version = metadata.get(VERSION_KEY)
-    if version is not None and version not in map(str, range(1, VERSION + 1)):
-        raise ValueError(
-            f"{path} has cellax format {version}, but this release reads up to {VERSION}. Upgrade "
-            "cellax."
-        )
-    notes = json.loads(metadata.get(DTYPES_KEY, "{}"))
-    return [
-        Stored(
-            name,
-            file,
-            8 + length + entry["data_offsets"][0],
-            Encoding(entry["dtype"], tuple(entry["shape"]), notes.get(name)),
-            version is not None,
-        )
-        for name, entry in header.items()
-    ]
 
 
 def stacked(parts: list[Stored], lengths: tuple[int, ...]) -> np.ndarray:
@@ -115,3 +112,78 @@ def stacked(parts: list[Stored], lengths: tuple[int, ...]) -> np.ndarray:
     for i, part in enumerate(parts):
         part.read_into(rows[i : i + 1])
     return rows.reshape((*lengths, *encoding.shape))
+
+
+def _open(path: Path) -> BinaryIO:
+    check_regular(path, "Give a .safetensors file, or the index.json of a set.")
+    return path.open("rb")
+
+
+def _version_of(stream: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(stream.fileno())
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _weight_map(path: Path, stream: BinaryIO) -> dict[str, str]:
+    stream.seek(0)
+    index = _json_object(stream.read())
+    files = None if index is None else index.get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ValueError(
+            f"{path} is not the index of a set of safetensors files: it needs JSON with a "
+            "'weight_map' from the names of arrays to the names of files."
+        )
+    return files
+
+
+def _arrays_in(path: Path, stream: BinaryIO) -> list[Stored]:
+    file = File(path, stream)
+    try:
+        # The library checks the header, and that the arrays fill the file exactly.
+        with safetensors.safe_open(path, "numpy"):
+            stream.seek(0)
+            (length,) = struct.unpack("<Q", stream.read(8))
+            header = json.loads(stream.read(length))
+    except (safetensors.SafetensorError, OSError, ValueError, struct.error) as error:
+        raise ValueError(
+            f"{path} is cut short, damaged, or not a safetensors file ({error}). Copy it again, "
+            "or convert it to safetensors."
+        ) from error
+    metadata = header.pop("__metadata__", None) or {}
+    _check_version(path, metadata.get(VERSION_KEY))
+    notes = _json_object(metadata.get(DTYPES_KEY, "{}"))
+    if notes is None or not all(note and isinstance(note, str) for note in notes.values()):
+        raise _damaged(path, DTYPES_KEY, "a JSON object from names to dtypes")
+    return [
+        Stored(
+            name,
+            file,
+            8 + length + entry["data_offsets"][0],
+            Encoding(entry["dtype"], tuple(entry["shape"]), notes.get(name)),
+            VERSION_KEY in metadata,
+        )
+        for name, entry in header.items()
+    ]
+
+
+def _check_version(path: Path, version: str | None) -> None:
+    if version is None or version in map(str, range(1, VERSION + 1)):
+        return
+    if not (version.isascii() and version.isdecimal()) or version.startswith("0"):
+        raise _damaged(path, VERSION_KEY, "the number of a format")
+    raise ValueError(
+        f"{path} has cellax format {version}, but this release reads up to {VERSION}. Upgrade "
+        "cellax."
+    )
+
+
+def _json_object(text: str | bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _damaged(path: Path, key: str, expected: str) -> ValueError:
+    return ValueError(f"{path} is damaged: its metadata '{key}' is not {expected}. Copy it again.")

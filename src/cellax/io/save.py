@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import jax
 import numpy as np
 
 from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.protocol import describe, ref_of
 from cellax.core.types import PyTree
+from cellax.io.arguments import check_regular, local_path
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
 from cellax.private_jax import internals
 from cellax.trees.paths import cells
@@ -29,6 +31,7 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
     >>> load_file("model.safetensors")
     {'w': array(1., dtype=float32)}
     """
+    path = local_path(path, tree, "save")
     found = cells_for_file(tree, "save")
     if "__metadata__" in found:
         raise ValueError("safetensors reserves the path '__metadata__'. Rename that cell.")
@@ -45,11 +48,11 @@ def save(path: str | os.PathLike[str], tree: PyTree) -> None:
         encodings = {name: Encoding.of(value) for name, value in values.items()}
         encodings = dict(sorted(encodings.items(), key=lambda e: -DTYPES[e[1].code].itemsize))
         # We write by hand: the library wants all arrays in host memory at once.
-        with _replacing(Path(path).resolve()) as file:
+        with _replacing(path) as file:
             file.write(_header(encodings))
             for name in encodings:
                 # Of a copy, for an array keeps its host value, and could not be donated then.
-                on_host = np.asarray(internals.buffer_of(found[name].get()))
+                on_host = jax.device_get(internals.buffer_of(found[name].get()))
                 file.write(np.ascontiguousarray(on_host).reshape(-1).view(np.uint8).data)
 
 
@@ -59,7 +62,8 @@ def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
     found = cells(tree)
     if not found:
         raise ValueError(
-            f"This {type(tree).__name__} holds no cells to {action}. For plain arrays, use cx.wrap."
+            f"tree, a {type(tree).__name__}, holds no cells to {action}. Give a module, a cell, or "
+            "a dict or list of them. For plain arrays, use cx.wrap."
         )
     return found
 
@@ -84,11 +88,13 @@ def _header(encodings: dict[str, Encoding]) -> bytes:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to save to.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    check_regular(path, "Give the name of a file to save to.")
+    path = path.resolve()
+    # File systems limit a name's bytes, not its characters.
+    stem = os.fsencode(path.name)[:100].decode("ascii", "ignore")
+    partial = path.with_name(f".{stem}.{secrets.token_hex(4)}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as file:
             yield file
             file.flush()
@@ -100,7 +106,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         error.add_note(f"Nothing was saved, and {path} is as it was.")
         raise
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It is gone, or the first error says more.
+            partial.unlink()
     # The new name lasts through a power cut only once its folder is synced, where one can be.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
