@@ -4,10 +4,11 @@ python examples/finetune_llm.py my_text.txt --rank 8
 """
 
 import argparse
-import codecs
+import itertools
 import sys
 from pathlib import Path
 
+import chardet
 import jax
 import numpy as np
 import optax
@@ -19,12 +20,8 @@ from tqdm import tqdm
 import cellax as cx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Left to choose among all code pages, chardet takes some English texts for other languages.
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 class Adapted(cx.Module):
@@ -70,14 +67,15 @@ class Trainer(cx.Module):
 
 def read_text(path: Path) -> str:
     raw = path.read_bytes()
-    encoding = next((name for mark, name in MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and raw.count(0) > len(raw) / 8:  # UTF-16, with no mark.
-        encoding = "utf-16-be" if raw[::2].count(0) > raw[1::2].count(0) else "utf-16-le"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-        print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError(
+            f"{path} is not a text file: it has NUL bytes or many control characters. Remove "
+            "them, and save it as UTF-8 text."
+        )
+    if not (raw.isascii() or encoding.lower().startswith("utf")):
+        print(f"{path} is read as {encoding}.", file=sys.stderr)
+    text = raw.decode(encoding, errors="replace")
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes, so it is not a text file. Save it as UTF-8 text.")
     if not text.strip():
@@ -99,7 +97,7 @@ def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def model_folder(name: str) -> Path:
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    files = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
     return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
 
 
@@ -149,8 +147,8 @@ def main() -> None:
 
     prompt = tokenizer.encode(args.prompt).ids if args.prompt else held_out[0, :8].tolist()
     tokens = Decoder(trainer.model, len(prompt) + 32).generate(prompt, 32)
-    end = [*tokens, model.config.eos_token_id].index(model.config.eos_token_id)
-    print(f"Sample: {tokenizer.decode(prompt + tokens[:end])}")
+    sample = itertools.takewhile(lambda token: token not in model.config.end_tokens, tokens)
+    print(f"Sample: {tokenizer.decode([*prompt, *sample])}")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import cellax as cx
+
+# Entries of `config.json` that change what a model computes, and what this one implements.
+IMPLEMENTED = {
+    "model_type": ["llama"],
+    "tie_word_embeddings": [True],
+    "hidden_act": ["silu", "swish"],
+    "rope_type": ["default", "linear", "llama3"],
+    "partial_rotary_factor": [None, 1],
+    "rope_interleaved": [None, False],
+    "attention_bias": [None, False],
+    "mlp_bias": [None, False],
+    "attention_dropout": [None, 0],
+    "sliding_window": [None],
+    "quantization_config": [None],
+}
+# What `transformers` takes for an entry that is left out.
+DEFAULTS = {
+    "tie_word_embeddings": False,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "eos_token_id": 2,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,23 +47,69 @@ class Config:
     num_key_value_heads: int
     rms_norm_eps: float
     rope_theta: float
-    eos_token_id: int
+    eos_token_id: int | tuple[int, ...] | None
+    rope_stretch: float | tuple[float, ...] = 1.0  # What each of RoPE's frequencies is divided by.
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Config":
-        entries = json.loads((folder / "config.json").read_bytes())
-        if (
-            entries.get("model_type") != "llama"
-            or entries.get("rope_scaling")
-            or not entries.get("tie_word_embeddings")
-        ):
-            raise ValueError(f"{folder} must hold a Llama with tied embeddings and plain RoPE.")
-        entries = entries.get("rope_parameters", {}) | entries
-        return cls(**{field.name: entries[field.name] for field in dataclasses.fields(cls)})
+        path = folder / "config.json"
+        entries = read_entries(path)
+        for name, values in IMPLEMENTED.items():
+            if entries.get(name) not in values:
+                raise ValueError(
+                    f"{path} has {name} = {json.dumps(entries.get(name))}, but this example "
+                    f"implements only {' or '.join(map(json.dumps, values))}. Use another model."
+                )
+        try:
+            entries["rope_stretch"] = rope_stretch(entries)
+            config = cls(**{field.name: entries[field.name] for field in dataclasses.fields(cls)})
+        except KeyError as error:
+            raise ValueError(f"{path} lacks the entry {error}. Fetch it again.") from error
+        if entries.get("head_dim") not in (None, config.head_size):
+            raise ValueError(
+                f"{path} has head_dim = {entries['head_dim']}, but this example implements only "
+                f"hidden_size / num_attention_heads, {config.head_size}. Use another model."
+            )
+        return config
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        ends = self.eos_token_id
+        return (ends,) if isinstance(ends, int) else ends or ()
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+
+def read_entries(path: Path) -> dict[str, Any]:
+    """A `config.json` with its defaults, in one form for every version of `transformers`."""
+    try:
+        entries = DEFAULTS | json.loads(path.read_bytes())
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is not a JSON object ({error}). Fetch it again.") from error
+    rope = entries.get("rope_scaling") or entries.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError(f"{path} has RoPE for each kind of layer, which this example lacks.")
+    entries |= {"rope_type": rope.get("type", "default")} | rope
+    if entries.get("num_key_value_heads") is None:
+        entries["num_key_value_heads"] = entries.get("num_attention_heads")
+    if isinstance(entries["eos_token_id"], list):
+        entries["eos_token_id"] = tuple(entries["eos_token_id"])
+    return entries
+
+
+def rope_stretch(entries: dict[str, Any]) -> float | tuple[float, ...]:
+    if entries["rope_type"] == "default":
+        return 1.0
+    if entries["rope_type"] == "linear":
+        return entries["factor"]
+    # Llama 3 stretches the waves that turn seldom within its first context, and not the quick ones.
+    half = entries["hidden_size"] // entries["num_attention_heads"] // 2
+    context = entries.get("original_max_position_embeddings") or entries["max_position_embeddings"]
+    turns = context * entries["rope_theta"] ** (-np.arange(half) / half) / (2 * np.pi)
+    bounds = entries["low_freq_factor"], entries["high_freq_factor"]
+    return tuple((1 / np.interp(turns, bounds, [1 / entries["factor"], 1])).tolist())
 
 
 class Cache(cx.Module):
@@ -55,9 +125,9 @@ class Cache(cx.Module):
         return self.keys[...], self.values[...]
 
 
-def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+def rotate(x: jax.Array, positions: jax.Array, theta: float, stretch: Any = 1.0) -> jax.Array:
     half = x.shape[-1] // 2
-    angles = jnp.outer(positions, theta ** (-jnp.arange(half) / half))[None]
+    angles = jnp.outer(positions, theta ** (-jnp.arange(half) / half) / jnp.array(stretch))[None]
     a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
@@ -87,7 +157,8 @@ class Attention(cx.Module):
             project(x).reshape(len(x), -1, self.config.head_size).swapaxes(0, 1)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k = (rotate(part, positions, self.config.rope_theta) for part in (q, k))
+        theta, stretch = self.config.rope_theta, self.config.rope_stretch
+        q, k = (rotate(part, positions, theta, stretch) for part in (q, k))
         if cache is not None:
             k, v = cache(k, v, positions)
         return self.o_proj(attend(q, k, v, positions))
@@ -124,8 +195,11 @@ class Llama(cx.Module):
     @staticmethod
     def from_folder(folder: Path) -> "Llama":
         model = Llama(Config.from_folder(folder), cx.Rng(0))
+        whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+        # Some files also hold the tied head, which must then equal the embedding.
+        tree = {"model": model, "lm_head": model.embed_tokens}
         # The file has `model.layers.0.…` in bfloat16, in which small Adam steps would vanish.
-        cx.load(folder / "model.safetensors", {"model": model}, cast=True)
+        cx.load(index if index.exists() and not whole.exists() else whole, tree, cast=True)
         return model
 
     def logits(self, x: jax.Array) -> jax.Array:

@@ -1,8 +1,10 @@
 """The language-model example, on a tiny random model."""
 
 import dataclasses
+import fnmatch
 import json
 import re
+import shutil
 import sys
 
 import finetune_llm
@@ -43,7 +45,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def reference_logits(folder, tokens):
+def reference_logits(folder, tokens, frequencies=(1, 0.1)):
     """In NumPy and float64, one head at a time, with rotations as complex numbers."""
     w = {
         n.removeprefix("model.").removesuffix(".weight"): x.astype(float)
@@ -54,7 +56,7 @@ def reference_logits(folder, tokens):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * w[name]
 
     def turned(x):
-        return (x[:, :2] + 1j * x[:, 2:]) * np.exp(1j * np.outer(range(len(x)), [1, 0.1]))
+        return (x[:, :2] + 1j * x[:, 2:]) * np.exp(1j * np.outer(range(len(x)), frequencies))
 
     x = w["embed_tokens"][tokens]
     for at in ("layers.0.", "layers.1."):
@@ -85,6 +87,91 @@ def test_logits_and_the_cached_decoder_match_the_reference(folder):
     assert decoder.generate(tokens[:6].tolist(), 2)[0] == expected[5].argmax()
 
 
+def changed(folder, to, without=(), **changes):
+    """A copy of the model's folder with another `config.json`."""
+    shutil.copytree(folder, to, dirs_exist_ok=True)
+    entries = json.loads((folder / "config.json").read_text()) | changes
+    (to / "config.json").write_text(json.dumps({n: entries[n] for n in entries.keys() - without}))
+    return to
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+# In a context of 100, the slow wave turns 1.59 times: a fifth of the way from 1 to 4.
+BLEND = (10 / (2 * np.pi) - 1) / 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "frequencies"),
+    [
+        ({"without": ["rope_theta"]}, [1, 0.01]),
+        ({"rope_scaling": None, "rope_parameters": None, "head_dim": 4}, [1, 0.1]),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 4}}, [1, 0.5]),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, [0.5, 0.05]),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, [0.25, 0.025]),
+        ({"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}, [1, 0.1 / 8]),
+        (
+            {"rope_parameters": LLAMA3, "max_position_embeddings": 100},
+            [1, (1 - BLEND) * 0.1 / 8 + BLEND * 0.1],
+        ),
+    ],
+)
+def test_each_form_of_rope_matches_the_reference(folder, tmp_path, changes, frequencies):
+    model, tokens = Llama.from_folder(changed(folder, tmp_path, **changes)), np.arange(12)
+    assert_close(cx.jit(model)(tokens), reference_logits(folder, tokens, frequencies), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_act": "gelu"}, 'hidden_act = "gelu".*only "silu"'),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, 'rope_type = "yarn"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, 'rope_type = "dynamic"'),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 4}}}, "each kind of layer"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "lacks the entry 'factor'"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"sliding_window": 4}, "sliding_window"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"head_dim": 8}, "head_dim = 8"),
+        ({"model_type": "gemma"}, "model_type"),
+        ({"without": ["tie_word_embeddings"]}, "tie_word_embeddings = false"),
+        ({"without": ["vocab_size"]}, "lacks the entry 'vocab_size'"),
+    ],
+)
+def test_a_configuration_that_is_not_implemented_is_refused(folder, tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Config.from_folder(changed(folder, tmp_path, **changes))
+
+
+def test_entries_that_are_left_out_get_the_defaults_of_transformers(folder, tmp_path):
+    left_out = ["num_key_value_heads", "rms_norm_eps", "rope_theta", "eos_token_id"]
+    config = Config.from_folder(changed(folder, tmp_path, left_out))
+    assert [getattr(config, name) for name in left_out] == [4, 1e-6, 10_000, 2]
+
+
+def test_weights_in_several_files_are_fetched_and_loaded(folder, tmp_path, monkeypatch):
+    hub, arrays = tmp_path / "hub", safetensors.numpy.load_file(folder / "model.safetensors")
+    arrays["lm_head.weight"] = arrays["model.embed_tokens.weight"]
+    files = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(arrays)}
+    shutil.copytree(folder, hub, ignore=shutil.ignore_patterns("model.safetensors"))
+    for file in set(files.values()):
+        safetensors.numpy.save_file({n: arrays[n] for n in files if files[n] == file}, hub / file)
+    (hub / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    def download(name, allow_patterns):
+        def unwanted(_, names):
+            return [n for n in names if not any(fnmatch.fnmatch(n, p) for p in allow_patterns)]
+
+        return shutil.copytree(hub, tmp_path / "cache", ignore=unwanted)
+
+    monkeypatch.setattr(finetune_llm, "snapshot_download", download)
+    model, tokens = Llama.from_folder(finetune_llm.model_folder("some/model")), np.arange(12)
+    assert_close(cx.jit(model)(tokens), reference_logits(folder, tokens), 1e-4)
+
+
 def finetune(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["finetune_llm.py", *map(str, arguments)])
     finetune_llm.main()
@@ -108,6 +195,30 @@ def test_fine_tuning_lowers_the_held_out_loss_and_saves_that(
     cx.load(out, fresh.trained)
     held_out = finetune_llm.split_rows(list(range(1, 8)) * 40, 8)[1]
     assert fresh.evaluate(held_out) == pytest.approx(after, abs=1e-3)
+
+
+@pytest.mark.parametrize(("ends", "sample"), [(3, "a b"), ([4, 3], "a b"), (None, "a b c d e")])
+def test_the_sample_stops_at_any_end_token(folder, tmp_path, monkeypatch, capsys, ends, sample):
+    monkeypatch.chdir(changed(folder, tmp_path, eos_token_id=ends))
+    monkeypatch.setattr(Decoder, "generate", lambda *_: [2, 3, 4, 5])
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    finetune(monkeypatch, "text", "--model", ".", "--length", 8, "--steps", 0, "--prompt", "a")
+    assert capsys.readouterr().out.endswith(f"Sample: {sample}\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "He said “hello” – it’s £5 at the café… and left.\n" * 5,
+        "A ação não é fácil, disse João.\n" * 5,
+        "One accent comes after a long plain start.\n" * 10_000 + "naïve\n",
+    ],
+    ids=["punctuation", "Portuguese", "late accent"],
+)
+def test_text_is_not_taken_for_another_code_page(tmp_path, encoding, text):
+    (tmp_path / "text").write_text(text, encoding)
+    assert finetune_llm.read_text(tmp_path / "text") == text
 
 
 @pytest.mark.parametrize(
