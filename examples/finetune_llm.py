@@ -67,12 +67,8 @@ class Trainer(cx.Module):
 
 def read_text(path: Path) -> str:
     raw = path.read_bytes()
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
-    if encoding is None:
-        raise ValueError(
-            f"{path} is not a text file: it has NUL bytes or many control characters. Remove "
-            "them, and save it as UTF-8 text."
-        )
+    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)
+    encoding = found["encoding"] or "utf-8"  # It has no answer for a log full of colour codes.
     if not (raw.isascii() or encoding.lower().startswith("utf")):
         print(f"{path} is read as {encoding}.", file=sys.stderr)
     text = raw.decode(encoding, errors="replace")

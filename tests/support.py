@@ -1,8 +1,12 @@
 """Helpers that the tests share."""
 
 import contextlib
+import os
 import re
 import shlex
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import jax
@@ -11,6 +15,9 @@ import numpy as np
 
 import cellax as cx
 from cellax.private_jax.direct_call import direct_calls_work
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _compiles = []
 jax.monitoring.register_event_duration_secs_listener(
@@ -69,7 +76,7 @@ class Bag(cx.Module):
 
 
 def blocks_of(page, language):
-    text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
+    text = (ROOT / page).read_text(encoding="utf-8")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
@@ -78,9 +85,23 @@ def commands_in(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-def arguments_in(page, script):
-    """The arguments of each call of an example that a page of the docs shows."""
-    return [words[2:] for words in commands_in(page) if words[1] == f"examples/{script}"]
+def documented(script):
+    """The arguments of each call of an example that the docs show. Its test runs them all."""
+    commands = [words for page in PAGES for words in commands_in(page)]
+    return [words[2:] for words in commands if words[:2] == ["python", f"examples/{script}"]]
+
+
+def run_example(script, folder, *arguments):
+    command = [sys.executable, ROOT / "examples" / script, *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+def in_new_process(code, **environment):
+    """For what happens at first use, or would spoil this process. Fails if the code does."""
+    code = "import jax, jax.numpy as jnp, optax, cellax as cx\n" + textwrap.dedent(code)
+    options = {"env": os.environ | environment, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", code], timeout=200, **options)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def run_page(name):

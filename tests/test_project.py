@@ -3,17 +3,19 @@
 import ast
 import inspect
 import re
+import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import commands_in, run_page
+import test_examples
+import test_llm
+import test_processes
+from support import PAGES, ROOT, commands_in, run_page
 
 import cellax as cx
 
-ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "src/cellax").glob("*/**/*.py"))
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LEVELS = "private_jax < core < util program < runtime < trees < transforms < nn io debug < train"
 LEVEL_OF = {name: i for i, level in enumerate(LEVELS.split("<")) for name in level.split()}
 
@@ -70,17 +72,15 @@ def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_each_other_block_in_the_docs_is_a_command_that_a_test_or_ci_runs(page):
+def test_each_other_block_in_the_docs_is_a_command_that_exists(page):
     assert set(re.findall(r"^```(\w+)", page.read_text(), re.MULTILINE)) <= {"python", "sh"}
-    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    runs = test_examples.RUNS | test_llm.RUNS | test_processes.RUNS
     for program, first, *rest in commands_in(page):
         if program == "python":
-            assert f'arguments_in("docs/{page.name}", "{Path(first).name}")' in tests
+            assert rest in runs[Path(first).name]
         elif program == "make":
-            assert re.search(rf"make {first}$", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+            subprocess.run(["make", "--dry-run", first], cwd=ROOT, check=True, capture_output=True)
         else:
             assert [program, first] == ["pip", "install"]
-            assert rest[0] in [".", *(f".[{extra}]" for extra in extras)]
+            assert rest[0] in [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]

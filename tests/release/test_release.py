@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from support import assert_close, bytes_of
 
 import cellax as cx
-from release.every_class import picklable
+from release.every_class import Everything, filled, picklable
 from release.signatures import signatures
 
 HERE = Path(__file__).parent
@@ -49,3 +50,23 @@ def test_a_pickle_of_the_release_opens_and_works():
     assert old["tied"] is old["embed"].weight and old["slow"][1].weight.dtype == jnp.bfloat16
     assert_close(use(old), use(new), 0)
     assert bytes_of(old) == bytes_of(new)
+
+
+def test_a_new_pickle_names_only_public_paths():
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules, tree = set(), picklable()
+    twin = Recorder(io.BytesIO(pickle.dumps(tree))).load()
+    assert {name for name in modules if name.startswith("cellax")} == {"cellax", "cellax.nn"}
+    assert_close(use(twin), use(tree), 0)
+    with pytest.raises(TypeError, match="Cannot change a list"):
+        twin["slow"].append(None)
+
+
+def test_format_1_opens_for_good():
+    tree = Everything()
+    assert cx.load(HERE / "format_1.safetensors", tree) == ([], [])
+    assert bytes_of(tree) == bytes_of(filled(Everything()))

@@ -14,9 +14,11 @@ import pytest
 import safetensors.numpy
 import tokenizers
 from llama import Config, Decoder, Llama
-from support import arguments_in, assert_close
+from support import assert_close, documented
 
 import cellax as cx
+
+RUNS = {"finetune_llm.py": documented("finetune_llm.py")}
 
 CONFIG = Config(16, 16, 24, 2, 4, 2, 1e-5, 100.0, 0)
 TEXT = "a b c d\ne f é\n" * 40
@@ -182,10 +184,8 @@ def test_fine_tuning_lowers_the_held_out_loss_and_saves_that(
     folder, tmp_path, monkeypatch, capsys, rank
 ):
     monkeypatch.chdir(tmp_path)
-    shown, out = (
-        arguments_in("docs/interop.md", "finetune_llm.py")[rank == 0],
-        "finetuned.safetensors",
-    )
+    with_adapters, whole = RUNS["finetune_llm.py"]
+    shown, out = with_adapters if rank else whole, "finetuned.safetensors"
     (tmp_path / shown[0]).write_text(TEXT, "utf-16")
     finetune(monkeypatch, *shown, "--model", folder, "--length", 8, "--rate", 0.05)
     said = capsys.readouterr().out
@@ -246,3 +246,9 @@ def test_an_unfit_text_is_explained(folder, tmp_path, monkeypatch, raw, message)
         (tmp_path / "text").write_bytes(raw)
     with pytest.raises(SystemExit, match=message):
         finetune(monkeypatch, tmp_path / "text", "--model", folder)
+
+
+def test_a_log_full_of_control_characters_is_text(tmp_path):
+    text = "\x1b[31m\u00e9\x1b[0m\n" * 50
+    (tmp_path / "log").write_text(text, "utf-8")
+    assert finetune_llm.read_text(tmp_path / "log") == text

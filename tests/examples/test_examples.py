@@ -3,22 +3,19 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import safetensors.numpy
-from support import arguments_in
+from support import ROOT, documented
+from support import run_example as run
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def run(script, folder, *arguments):
-    command = [sys.executable, EXAMPLES / script, *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+EXAMPLES = ROOT / "examples"
+RUNS = {"actor_critic.py": documented("actor_critic.py")}
 
 
+@pytest.mark.training
 def test_the_agent_solves_cartpole(tmp_path):
-    (arguments,) = arguments_in("docs/training.md", "actor_critic.py")
+    (arguments,) = RUNS["actor_critic.py"]
     result = run("actor_critic.py", tmp_path, *arguments)
     last = result.stdout.splitlines()[-1]
     assert result.returncode == 0 and last.startswith("CartPole-v1 solved"), result.stderr

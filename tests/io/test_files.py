@@ -58,12 +58,6 @@ def set_of_files(folder, count):
 ONE = ("F32", [], struct.pack("<f", 1))
 
 
-def test_format_1_opens_for_good():
-    tree = Everything()
-    assert cx.load(Path(__file__).parent / "release/format_1.safetensors", tree) == ([], [])
-    assert bytes_of(tree) == bytes_of(filled(Everything()))
-
-
 def test_every_class_and_dtype_goes_round(path):
     def tree():
         with jax.enable_x64(True):

@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from support import arguments_in
-from test_examples import run
+from support import documented
+from support import run_example as run
+
+RUNS = {"processes.py": documented("processes.py")}
 
 
 def losses(folder, *arguments):
@@ -18,7 +20,7 @@ def losses(folder, *arguments):
 
 def test_two_processes_train_as_one_and_one_resumes_their_checkpoint(tmp_path):
     alone = losses(tmp_path, "--processes", "1", "--steps", "6")
-    saving, loading = arguments_in("docs/scaling.md", "processes.py")
+    saving, loading = RUNS["processes.py"]
     together = losses(tmp_path, *saving, "--steps", "3")
     resumed = losses(tmp_path, *loading, "--steps", "3")
     assert together + resumed == pytest.approx(alone, rel=1e-4) and alone[5] < alone[0]

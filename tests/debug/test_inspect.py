@@ -44,7 +44,7 @@ def test_accesses_are_told_apart_at_any_depth_and_nothing_runs(wrapper):
         [m.calls],
     )
     assert "<- Block.w[...]" in str(report) and "Block.mean[...] <-" in str(report)
-    assert report.temp_bytes >= 0 and not seen and bytes_of(m) == before
+    assert not seen and bytes_of(m) == before
 
 
 def test_the_program_names_each_access():
@@ -69,4 +69,6 @@ def test_temp_bytes_is_xlas_figure():
     a = normal(256, 256)
     w = cx.Param(a)
     expected = temp_bytes(lambda w, x: jnp.tanh(x @ w) @ w, a, a)
+    report = cx.inspect(lambda x: w.swap(jnp.tanh(x @ w[...]) @ w[...]), a)
+    assert report.temp_bytes >= a.nbytes and (w[...] == a).all()
     assert cx.inspect(lambda x: jnp.tanh(x @ w[...]) @ w[...], a).temp_bytes == expected > 0
