@@ -5,6 +5,7 @@ import sys as _sys
 from cellax import nn, util
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
+from cellax.core.warning import CellWarning
 from cellax.debug.inspect import inspect
 from cellax.io.load import load
 from cellax.io.save import save
@@ -33,6 +34,7 @@ from cellax.trees.values import read, wrap, write
 
 __all__ = [
     "Cell",
+    "CellWarning",
     "LayerScan",
     "Module",
     "Normalize",

@@ -14,8 +14,10 @@ from cellax.core import indexing, numerics, refs
 from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.placeholders import placeholder
+from cellax.core.placement import keeping
 from cellax.core.scope import current, serials
 from cellax.core.types import Aval, DType, Index
+from cellax.core.warning import PACKAGE_FOLDER
 from cellax.private_jax import internals
 
 CUSTOM_RULE_REMEDY = (
@@ -24,7 +26,6 @@ CUSTOM_RULE_REMEDY = (
     "cx.read(model), taken inside the loss."
 )
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_placeholders")
 
 
@@ -44,6 +45,7 @@ class Cell(Opaque):
     _rollback = True
     _name: str | None = None
     _member_depths: tuple[int, ...] = ()
+    _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()
     _ref: jax.Ref | None
     _aval: Aval
     _ended: str
@@ -84,7 +86,7 @@ class Cell(Opaque):
         with self._named_in_errors("reading"):
             if not refs.is_direct(ref):
                 return refs.load(ref)[idx]
-            with refs.locked([ref]):
+            with refs.locked([ref]), keeping(self.dtype):
                 # Copy only the part: `jnp` may return the array itself for a trivial index.
                 return refs.held(ref)[idx].copy()
 
@@ -116,7 +118,7 @@ class Cell(Opaque):
         ref = self._live_ref()
         indexing.check_bounds(idx, ref)
         array = self._to_array(value, self.dtype)
-        with self._named_in_errors("writing"), refs.locked([ref]):
+        with self._named_in_errors("writing"), refs.locked([ref]), keeping(self.dtype):
             indexing.update(ref, idx, array, method)
 
     def _conform(self, value: object) -> jax.Array:
@@ -126,7 +128,8 @@ class Cell(Opaque):
             refs.check_spread(self._live_ref(), array)
             return array
         try:
-            return jnp.broadcast_to(array, self.shape)
+            with keeping(self.dtype):
+                return jnp.broadcast_to(array, self.shape)
         except ValueError:
             raise ValueError(
                 f"Cannot write a value of shape {array.shape} to {self._describe()}, which has "
@@ -137,6 +140,7 @@ class Cell(Opaque):
         """`value` as a strongly typed array that shares no memory with NumPy."""
         if isinstance(value, Cell):
             value._refuse(f"as the value of {self._describe()}")
+        kind = type(value).__name__
         try:
             if isinstance(value, jax.Array):
                 given = value.dtype
@@ -150,8 +154,8 @@ class Cell(Opaque):
                 given = jnp.result_type(value)
         except (TypeError, ValueError) as error:
             raise TypeError(
-                f"{self._describe()} holds one array, and cannot take a {type(value).__name__}. "
-                "For a tree of arrays, use cx.wrap or cx.write."
+                f"{self._describe()} holds one array, and cannot take a {kind}. Give it numbers "
+                "or an array. For a tree of arrays, use cx.wrap or cx.write."
             ) from error
         dtype = given if dtype is None else dtype
         if given != dtype and loses_its_kind(given, dtype):
@@ -161,7 +165,13 @@ class Cell(Opaque):
             )
         if isinstance(value, jax.Array) and given == dtype and not jax.typeof(value).weak_type:
             return value
-        with self._named_in_errors("converting a value for"):
+        if numerics.would_wrap(value, dtype):
+            raise OverflowError(
+                f"{self._describe()} holds {dtype}, which is too narrow for values from "
+                f"{value.min()} to {value.max()}. Subtract an offset, or use a wider dtype; those "
+                "of 64 bits need jax.config.update('jax_enable_x64', True)."
+            )
+        with self._named_in_errors("converting a value for"), keeping(dtype):
             return jnp.asarray(value, dtype)
 
     @contextlib.contextmanager
@@ -189,7 +199,9 @@ class Cell(Opaque):
         twin = object.__new__(type(self))
         vars(twin).update(self._options())
         twin._bind(ref, stand_in=stand_in)
-        twin._member_depths = self._member_depths[max(self.ndim - twin.ndim, 0) :]
+        lost = max(self.ndim - twin.ndim, 0)
+        twin._member_depths = self._member_depths[lost:]
+        twin._moved = tuple((path, depths[lost:]) for path, depths in self._moved)
         return twin
 
     def _holding(self, value: jax.Array) -> Self:
@@ -247,7 +259,7 @@ class Cell(Opaque):
     def __setstate__(self, state: tuple[Any, Any, dict[str, Any]]) -> None:
         value, key_impl, options = state
         vars(self).update(options)
-        value = self._to_array(value, None)
+        value = self._to_array(value, value.dtype if numerics.would_wrap(value) else None)
         if key_impl is not None:
             value = jax.random.wrap_key_data(value, impl=key_impl)
         self._bind(refs.create(value, self._kind))

@@ -63,7 +63,7 @@ class _Dict(Kind):
 
 class _Composite(Kind):
     def children(self, node: Composite) -> Parts:
-        unnamed = node._cx_parts().get("", self)
+        unnamed = node._cx_parts().get("", self)  # Nothing is `self`.
         return [("" if x is unnamed else name, x) for name, x in node.__getstate__().items()]
 
     def rebuild(self, node: Composite, children: Sequence[Any], twin: Any = None) -> Composite:

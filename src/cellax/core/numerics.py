@@ -64,8 +64,26 @@ def zeros_for(fn: Callable[..., Any], *args: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), map(zeros_of, traced.out_avals))
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in a dtype in which a long sum keeps its digits."""
+    dtype = x.dtype if is_inexact(x.dtype) else jnp.result_type(float)
+    return x.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
+
+
 def type_text(value: Any) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def would_wrap(value: object, dtype: DType | None = None) -> bool:
+    """Whether NumPy integers are out of range for a narrower `dtype`, by default JAX's for them."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "iu":
+        return False
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype) if dtype is None else dtype
+    if not (value.size and jnp.issubdtype(dtype, jnp.integer)):
+        return False
+    limits, array = jnp.iinfo(dtype), np.asarray(value)
+    is_narrower = limits.bits < 8 * array.itemsize
+    return is_narrower and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max
 
 
 def loses_its_kind(given: DType, dtype: DType) -> bool:

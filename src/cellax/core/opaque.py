@@ -74,8 +74,10 @@ class Opaque:
 class Composite(Opaque):
     """An opaque object whose attributes our own tree functions do see."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cx_memo")
+    __slots__ = ("__dict__", "__weakref__", "_cx_memo", "_cx_snapshot")
     _cx_memo: dict[Hashable, Any]  # What is derived from this, such as traces, and goes with it.
+    # Only in what `read` made, and its copies: the paths where NumPy arrays stand for cells.
+    _cx_snapshot: tuple[str, ...]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -95,7 +97,8 @@ class Composite(Opaque):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return attributes(self)
+        marks = {"_cx_snapshot": self._cx_snapshot} if hasattr(self, "_cx_snapshot") else {}
+        return attributes(self) | marks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():

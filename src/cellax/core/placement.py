@@ -1,21 +1,31 @@
 """Where arrays lie: moving them, and the shardings that follow from another cell's."""
 
+import contextlib
 from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from cellax.core.types import Aval, Shape
+from cellax.core.types import Aval, DType, Shape
 
 Sharding = jax.sharding.Sharding
+
+
+_WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
+
+
+def keeping(dtype: DType) -> contextlib.AbstractContextManager[object]:
+    """A block in which JAX does not narrow values of this dtype, even if x64 is off."""
+    return jax.enable_x64(True) if dtype in _WIDE else contextlib.nullcontext()
 
 
 def place(value: Any, sharding: Sharding) -> jax.Array:
     """`value` on `sharding`. Across processes, each must hold the same value."""
     is_local = not isinstance(value, jax.Array) or value.is_fully_addressable
     if sharding.is_fully_addressable or not is_local:
-        return jax.device_put(value, sharding)
+        with keeping(value.dtype if isinstance(value, jax.Array) else None):
+            return jax.device_put(value, sharding)
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         bits = place(jax.random.key_data(value), sharding)
         return jax.random.wrap_key_data(bits, dtype=value.dtype)
@@ -29,9 +39,11 @@ def following(source: Sharding, source_shape: Shape, shape: Shape) -> Sharding:
 
     So a history of a parameter, or one member of it, is split as it is, and a counter is not.
     """
-    if shape == source_shape or source.num_devices == 1:
+    if shape == source_shape:
         return source
     if not isinstance(source, jax.NamedSharding):
+        if source.num_devices == 1:
+            return source
         raise TypeError(f"Optimiser state follows only a NamedSharding, not {source}.")
     common = max(n for n in range(len(shape) + 1) if n == 0 or shape[-n:] == source_shape[-n:])
     if not common:

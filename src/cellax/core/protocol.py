@@ -3,10 +3,11 @@
 | To | Use |
 |---|---|
 | Reach its value in this trace, and get back | `ref_of`, `cell_of` |
-| Name it in an error | `describe` |
+| Name it in an error | `describe`, `give_name` |
 | Ask how transforms must treat it | `traits` |
 | Check a value before it is written | `conform` |
-| Make another of its kind | `cell_like`, `stand_in`, `annotate` |
+| Make another of its kind | `cell_like`, `stand_in` |
+| Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
 | End it, or give it a value of another type | `invalidate`, `is_valid`, `rebind` |
 
 A `View` reads and writes through another cell, and answers all of these as that cell does.
@@ -28,8 +29,6 @@ class Traits(NamedTuple):
     merge: str | None
     rollback: bool
     may_differ: bool  # Whether the members of a map may each write their own value to it.
-    # For each leading axis that a Stack gave it: how many parts of its path lie within a member.
-    stack_depths: tuple[int, ...]
     serial: int  # Higher for a cell that got its ref later.
     ref_kind: str | None
 
@@ -51,9 +50,7 @@ def describe(cell: Cell | jax.Ref) -> str:
 
 def traits(cell: Cell) -> Traits:
     c = _source(cell)
-    return Traits(
-        c._name, c._merge, c._rollback, c._may_differ, c._member_depths, c._serial, c._kind
-    )
+    return Traits(c._name, c._merge, c._rollback, c._may_differ, c._serial, c._kind)
 
 
 def conform(cell: Cell, value: object) -> jax.Array:
@@ -71,13 +68,23 @@ def stand_in(cell: CellT, ref: jax.Ref) -> CellT:
     return cell._like(ref, stand_in=True)
 
 
-def annotate(
-    cell: Cell, *, name: str | None = None, stack_depths: tuple[int, ...] | None = None
-) -> None:
-    """Gives a cell its name, unless it has one, or says which of its axes are a stack's."""
-    cell._name = cell._name or name
-    if stack_depths is not None:
-        cell._member_depths = stack_depths
+def give_name(cell: Cell, name: str) -> None:
+    """Unless it has one."""
+    cell._name = cell._name or name or None
+
+
+def stack_depths(cell: Cell, path: str) -> tuple[int, ...]:
+    """For each leading axis that a Stack gave it: how many parts of `path` lie within a member."""
+    moved = [entry for entry in cell._moved if f".{path}".endswith(f".{entry[0]}")]
+    return max(moved, key=lambda entry: len(entry[0]))[1] if moved else cell._member_depths
+
+
+def set_stack_depths(cell: Cell, depths: tuple[int, ...], only_at: str | None = None) -> None:
+    """`only_at` is its path within the members of a second stack that shares it."""
+    if only_at is None:
+        cell._member_depths, cell._moved = depths, ()
+    elif stack_depths(cell, only_at) != depths:
+        cell._moved = (*cell._moved, (only_at, depths))
 
 
 def invalidate(cell: Cell, reason: str) -> None:

@@ -29,5 +29,5 @@ def reachable(
             pending.extend((join(path, name), x) for name, x in reversed(kind.holdings(node)))
 
 
-def reachable_cells(root: object) -> Iterator[tuple[str, Cell]]:
-    return ((path, held) for path, held in reachable(root) if isinstance(held, Cell))
+def reachable_cells(root: object, skipped: Iterable[int] = ()) -> Iterator[tuple[str, Cell]]:
+    return ((path, x) for path, x in reachable(root, (), skipped) if isinstance(x, Cell))

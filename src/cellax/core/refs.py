@@ -5,7 +5,7 @@ import enum
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -34,11 +34,13 @@ MERGE_REMEDY = (
 
 # The cell around each ref, by the id of the ref.
 owners: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
-generation = [0]  # Goes up whenever a cell gets a new ref, which outdates every trace.
 
 
 class SharedWriteError(ValueError):
     """The members of a map write to one cell, and nothing says how their writes combine."""
+
+    # In a `shard_map`: the ref, and the axes along which the values differ.
+    spread: tuple[jax.Ref, frozenset[Hashable]] | None = None
 
 
 class Use(enum.Flag):
@@ -49,7 +51,9 @@ class Use(enum.Flag):
     WRITE = enum.auto()
     ADD = enum.auto()
     DRAW = enum.auto()  # A key is taken from an `Rng`.
-    CHANGE = WRITE | ADD | DRAW
+    COPY = enum.auto()  # A write that follows another cell, so it is the same for all replicas.
+    CHECK = enum.auto()  # A verdict asks whether the value is finite.
+    CHANGE = WRITE | ADD | DRAW | COPY
 
 
 _NEW_CELL = "cellax_new_cell"
@@ -94,15 +98,19 @@ def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref
         value = placement.place(value, jax.NamedSharding(mesh, jax.P()))
     elif not value.committed:
         # A step's results are committed. If its inputs were not, it would compile twice.
-        value = jax.device_put(value, value.sharding)
-    with _off_mesh():
+        value = placement.place(value, value.sharding)
+    with _as_it_is(value):
         return jax.new_ref(value, kind=kind)
 
 
-def _off_mesh() -> contextlib.AbstractContextManager[object]:
-    """A cell is copied where it lies, whichever mesh is current."""
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if has_mesh else contextlib.nullcontext()
+def _as_it_is(value: jax.Array) -> contextlib.AbstractContextManager[object]:
+    """A cell is copied where it lies and in its own dtype, whichever mesh or x64 setting holds."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return placement.keeping(value.dtype)
+    settings = contextlib.ExitStack()
+    settings.enter_context(jax.set_mesh(None))
+    settings.enter_context(placement.keeping(value.dtype))
+    return settings
 
 
 def locked(targets: Iterable[jax.Ref]) -> contextlib.AbstractContextManager[None]:
@@ -130,7 +138,7 @@ def load(ref: jax.Ref) -> jax.Array:
 
 def _copy_out(ref: jax.Ref) -> jax.Array:
     value = held(ref)
-    with _off_mesh():
+    with _as_it_is(value):
         return _copier(value.sharding)(value)
 
 
@@ -141,6 +149,7 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
     else:
         if (traced := scope.current.scope) is not None:
             traced.accessed[id(ref)] = traced.last_written = ref
+            traced.written.add(id(ref))
         check_spread(ref, value)
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
@@ -150,10 +159,12 @@ def check_spread(ref: jax.Ref, value: jax.Array) -> None:
     """Refuses a value whose type says that it is spread over devices in a way the ref is not."""
     aval, given = jax.typeof(ref).inner_aval, jax.typeof(value)
     if extra := placement.varying_axes(given) - placement.varying_axes(aval):
-        raise SharedWriteError(
+        error = SharedWriteError(
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
             f"different values along {sorted(extra, key=str)}, as without a pmean. {MERGE_REMEDY}"
         )
+        error.spread = ref, extra
+        raise error
     if any(
         ours != theirs and theirs is not None
         for ours, theirs in zip(aval.sharding.spec, given.sharding.spec, strict=True)
@@ -182,7 +193,7 @@ def zeros_like(ref: jax.Ref) -> jax.Array:
 def placed_copy(ref: jax.Ref, value: jax.Array) -> jax.Array:
     """A copy of `value` that lies where the ref does."""
     sharding = internals.held_array(ref).sharding
-    with _off_mesh():
+    with _as_it_is(value):
         if not isinstance(value, jax.Array) or value.sharding != sharding:
             value = placement.place(value, sharding)
         copy = _copier(sharding)(value)

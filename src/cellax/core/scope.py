@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from cellax.core.numerics import is_traced
+
 if TYPE_CHECKING:
     from cellax.core.cell import Cell
     from cellax.core.opaque import Handle
@@ -26,9 +28,19 @@ class Scope:
         self.local_cells: weakref.WeakSet[Cell] = weakref.WeakSet()  # Those made in it.
         self.stand_ins: list[Cell] = []
         self.handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-        # For errors alone: the refs that were accessed, by id, and the last that was written.
+        # The refs that Python code has accessed in it so far, by id.
         self.accessed: dict[int, jax.Ref] = {}
+        self.written: set[int] = set()
         self.last_written: jax.Ref | None = None
+
+    def close(self) -> None:
+        """Lets go of every tracer, which `jax.checking_leaks` would report."""
+        for cell in self.local_cells:
+            cell._invalidate("was made inside a transform that has returned. Create it beforehand")
+        for cell in self.stand_ins:
+            cell._invalidate(WAS_A_STAND_IN)
+        self.accessed = {i: ref for i, ref in self.accessed.items() if not is_traced(ref)}
+        self.last_written = None
 
     def kept_cells(self, holds_local_cell: Callable[[object], bool]) -> list["Cell"]:
         """The cells made in this trace that the user's code still holds."""
@@ -50,22 +62,19 @@ class _Current(threading.local):
 
 
 current = _Current()
+_cache_key = jax.make_user_context(None)
 serials = itertools.count()  # Tells which of two cells is the younger.
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[Scope]:
-    """Opens a scope. The cells made in it end with it."""
-    outer, scope = current.scope, Scope()
-    current.scope = scope
+def tracing(scope: Scope) -> Iterator[None]:
+    """The cells made in the block end with it."""
+    outer, current.scope = current.scope, scope
     try:
-        yield scope
+        yield
     finally:
         current.scope = outer
-        for cell in scope.local_cells:
-            cell._invalidate("was made inside a transform that has returned. Create it beforehand")
-        for cell in scope.stand_ins:
-            cell._invalidate(WAS_A_STAND_IN)
+        scope.close()
 
 
 @contextlib.contextmanager
@@ -79,11 +88,15 @@ def differentiating() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def on_another_mesh(varying: VaryingAxes = lambda _: ()) -> Iterator[None]:
-    """For a trace in which a cell's own ref would have the wrong type."""
+def on_another_mesh(varying: VaryingAxes = lambda _: (), key: Hashable = None) -> Iterator[None]:
+    """For a trace in which a cell's own ref would have the wrong type.
+
+    `key` tells one `varying` from another, so that no cached trace serves for both.
+    """
     outer = current.varying, current.mesh_serial
     current.varying, current.mesh_serial = varying, next(serials)
     try:
-        yield
+        with _cache_key(key):
+            yield
     finally:
         current.varying, current.mesh_serial = outer

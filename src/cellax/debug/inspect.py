@@ -53,7 +53,7 @@ class Inspection:
             return [cell for cell, use in pairs if cell is not None and use & how]
 
         self.reads, self.accumulates = used(Use.READ), used(Use.ADD)
-        self.writes = used(Use.WRITE | Use.DRAW)
+        self.writes = used(Use.CHANGE & ~Use.ADD)
 
     @functools.cached_property
     def temp_bytes(self) -> int:

@@ -5,11 +5,7 @@ import os
 import re
 import reprlib
 import stat
-import warnings
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from cellax.core.types import PyTree
 
@@ -17,7 +13,7 @@ from cellax.core.types import PyTree
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|(gs|gcs|s3|az|abfss?|hdfs|hf|https?|ftp|file):/", re.I)
 
 
-def local_path(path: Any, tree: PyTree, action: str) -> Path:
+def local_path(path: object, tree: PyTree, action: str) -> Path:
     """`path` on this machine, with `~` expanded."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
@@ -54,18 +50,9 @@ def check_regular(path: Path, remedy: str) -> None:
         )
 
 
-def check_rename(rename: Any) -> None:
+def check_rename(rename: object) -> None:
     if rename is not None and not callable(rename):
         raise TypeError(
             "rename must be a function from a name in the file to a path or None, not "
             f"{reprlib.repr(rename)}. For a dict, pass rename=lambda name: names.get(name, name)."
-        )
-
-
-def check_flag(name: str, value: Any, meaning: str) -> None:
-    if not (value is None or isinstance(value, int | np.bool_ | np.integer)):
-        warnings.warn(
-            f"{name} takes True or False, for {meaning}. {reprlib.repr(value)} counts as "
-            f"{bool(value)}.",
-            stacklevel=3,
         )

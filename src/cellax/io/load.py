@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +11,13 @@ import numpy as np
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
+from cellax.core.checks import check_flag
 from cellax.core.kinds import Rng
 from cellax.core.numerics import loses_its_kind
 from cellax.core.protocol import ref_of
 from cellax.core.types import PyTree
-from cellax.io.arguments import check_flag, check_rename, local_path
+from cellax.core.warning import warn
+from cellax.io.arguments import check_rename, local_path
 from cellax.io.names import Pairing, Source
 from cellax.io.reading import Stored, open_arrays, stacked
 from cellax.io.save import cells_for_file
@@ -208,11 +209,9 @@ def _warn_of_overflow(path: str, cell: Cell, source: Source) -> None:
     for part in source.parts:
         values = part.encoding.decode(part.read())
         if (np.isfinite(values) & ~np.isfinite(_converted(values, cell.dtype))).any():
-            warnings.warn(
+            warn(
                 f"'{part.name}' holds values that overflow in '{path}', which is {cell.dtype}. "
-                "Give that cell a wider dtype.",
-                RuntimeWarning,
-                stacklevel=3,
+                "Give that cell a wider dtype."
             )
             return
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cellax.core.cell import Cell
-from cellax.core.protocol import traits
+from cellax.core.protocol import stack_depths
 from cellax.io.reading import Stored
 from cellax.trees.paths import member_path
 
@@ -34,14 +34,26 @@ class Pairing:
             if path in arrays:
                 self.sources[cell].append(Source([arrays[path]]))
         open_targets = {path: cell for path, cell in targets.items() if path not in arrays}
+        self._find_moved_slots(open_targets)
         self._stack_up(open_targets)
         self._take_apart({p: c for p, c in open_targets.items() if c not in self.sources})
+
+    def _find_moved_slots(self, targets: dict[str, Cell]) -> None:
+        """After a `replace` in a stack, version 0.1.0 misplaced the member's number in the slots
+        of `Optimizer(unstack=True)`: `state.mu.w.0.base` for `state.mu.0.w.base`."""
+        slots = collections.defaultdict(list)
+        for name, array in self.unused.items():
+            if array.is_ours and "state" in name.split("."):
+                slots[_numbers_apart(name)].append(name)
+        for path in list(targets) if slots else ():
+            if len(names := slots.pop(_numbers_apart(path), [])) == 1:
+                self.sources[targets.pop(path)].append(Source([self.unused.pop(names[0])]))
 
     def _stack_up(self, targets: Mapping[str, Cell]) -> None:
         for path, groups in _groups(self.unused, targets).items():
             cell = targets[path]
             groups = [group for group in groups if self.unused.keys() >= set(group.values())]
-            depth = len(traits(cell).stack_depths)
+            depth = len(stack_depths(cell, path))
             # A stacked cell knows where its numbers go, which settles `a.0.0.w`.
             known = [
                 g
@@ -110,6 +122,10 @@ def _groups(
             if whole in wholes:
                 found[whole].setdefault(places, {})[index] = name
     return {whole: list(groups.values()) for whole, groups in found.items()}
+
+
+def _numbers_apart(name: str) -> tuple[str, ...]:
+    return tuple(sorted(name.split("."), key=str.isdecimal))
 
 
 def _without_numbers(name: str) -> Iterator[tuple[str, Index, Index]]:

@@ -20,6 +20,7 @@ from cellax.core.types import PyTree
 from cellax.io.arguments import check_regular, local_path
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
 from cellax.private_jax import internals
+from cellax.trees.omissions import warn_of_hidden_cells, warn_of_plain_values
 from cellax.trees.paths import cells
 
 
@@ -65,6 +66,8 @@ def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
             f"tree, a {type(tree).__name__}, holds no cells to {action}. Give a module, a cell, or "
             "a dict or list of them. For plain arrays, use cx.wrap."
         )
+    warn_of_hidden_cells(tree, action)
+    warn_of_plain_values(tree, action)
     return found
 
 

@@ -28,7 +28,7 @@ def _verify_parts() -> None:
     }
     for part, works in checks.items():
         try:
-            with internals.outside_traces():
+            with internals.outside_traces(), jax.disable_jit(False), jax.transfer_guard("allow"):
                 passed = works()
         except Exception as error:
             raise RuntimeError(internals.unsupported(part)) from error
@@ -71,4 +71,6 @@ def _equations_work() -> bool:
 
 
 def _lowering_works() -> bool:
-    return internals.text_tells_all(jax.jit(lambda: None).lower())
+    traced = jax.jit(lambda: None).trace()
+    lowered = traced.lower()
+    return internals.text_tells_all(lowered) and internals.inner_places(traced, lowered) == ()

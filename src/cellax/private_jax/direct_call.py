@@ -52,7 +52,7 @@ class DirectCall:
 @functools.cache
 def direct_calls_work() -> bool:
     try:
-        with outside_traces(), jax.set_mesh(None):
+        with outside_traces(), jax.set_mesh(None), jax.transfer_guard("allow"):
             value = jax.device_put(np.int32(3), jax.local_devices()[0])
             direct = DirectCall(jax.jit(operator.neg).lower(value).compile())
             (result,) = direct.finish(direct.start([value]))

@@ -1,6 +1,8 @@
 """The private names of JAX that cellax uses, each behind a function of ours."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,7 +21,7 @@ def unsupported(part: str) -> str:
 
 
 try:
-    from jax._src import config, core
+    from jax._src import callback, config, core, mesh, util
     from jax._src.array import ArrayImpl
     from jax._src.interpreters import pxla
     from jax._src.state import types
@@ -28,6 +30,7 @@ try:
     is_eager: Callable[[], bool] = core.trace_state_clean
     trace_settings: Callable[[], Hashable] = config.trace_context
     outside_traces: Callable[[], contextlib.AbstractContextManager[None]] = core.eval_context
+    _mesh_setting: Any = (mesh if hasattr(mesh, "device_context") else config).device_context
     _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
 except (ImportError, AttributeError) as error:
     raise ImportError(unsupported(f"a private name ({error})")) from error
@@ -40,6 +43,28 @@ def jit_is_disabled() -> bool:
 def checks_values() -> bool:
     """Whether JAX may raise on a NaN after a call, by when a donated buffer is gone."""
     return config.debug_nans.value or config.debug_infs.value
+
+
+def call_settings() -> Hashable:
+    """All the settings that an executable depends on. Every call reads them, so no helpers."""
+    return (
+        trace_settings(),
+        config.debug_nans.value or config.debug_infs.value,
+        config.optimization_level.value,
+        config.memory_fitting_level.value,
+        _mesh_setting.value,  # The settings of a trace hold its shape, but not its devices.
+    )
+
+
+def in_callback() -> bool:
+    """Whether a compiled program has called the code that runs now."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals is vars(callback) for frame, _ in frames)
+
+
+def on_clear_caches(cache: object) -> None:
+    """Has `jax.clear_caches()` call `cache.cache_clear()`, for as long as `cache` lives."""
+    util.register_cache(cache, "cellax")
 
 
 def held_array(ref: Any) -> jax.Array:
@@ -138,3 +163,9 @@ def has_callbacks(lowered: Any) -> bool:
 def text_tells_all(lowered: Any) -> bool:
     """Whether a lowered program has no callbacks or constants that its text leaves out."""
     return not (has_callbacks(lowered) or lowered._lowering.const_args)
+
+
+def inner_places(traced: jax.stages.Traced, lowered: Any) -> tuple[Hashable, ...]:
+    """The shardings and memory kinds that a program's own operations ask for."""
+    shardings = lowered._lowering.compile_args["intermediate_shardings"]
+    return *shardings, *pxla.jaxpr_transfer_mem_kinds(traced.jaxpr.jaxpr)

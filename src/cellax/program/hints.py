@@ -1,6 +1,8 @@
 """Notes for errors that JAX raises about a ref while we trace: which cell, and what to do."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 import jax
 
@@ -8,12 +10,17 @@ from cellax.core.protocol import cell_of, describe
 from cellax.core.scope import Scope
 
 
-def add_hint(error: Exception, traced: Scope) -> None:
-    for pattern, hint in _HINTS:
-        if re.search(pattern, str(error)):
-            if (note := hint(traced)) and note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
-            return
+@contextlib.contextmanager
+def hinting(traced: Scope) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        hint = next((h for pattern, h in _HINTS if re.search(pattern, str(error))), None)
+        # The innermost trace knows best.
+        if hint and not hasattr(error, "cellax_hint") and (note := hint(traced)):
+            error.add_note(note)
+            vars(error)["cellax_hint"] = note
+        raise
 
 
 def _meshes(traced: Scope) -> str | None:
@@ -27,6 +34,8 @@ def _shard_map(traced: Scope) -> str | None:
 
 
 def _solver(traced: Scope) -> str | None:
+    if not traced.accessed:
+        return None
     return (
         f"This may be because a solver or another transform of JAX uses {_last_used(traced)}. "
         "Give it values in place of cells: cx.read(model), taken inside the loss."
@@ -52,5 +61,5 @@ _HINTS = [
     (r"unbatched array reference", _vmap),
     (r"'AbstractRef' object has no attribute 'nospec'", _shard_map),
     # JAX 0.12 fails with the last of these as it prints the one before.
-    (r"Ref\{|AbstractRef|core\.Ref|JaxprInputEffect|'Fake' object", _solver),
+    (r"(?s)^(?!Leaked).*(Ref\{|AbstractRef|core\.Ref|JaxprInputEffect|'Fake' object)", _solver),
 ]

@@ -11,17 +11,18 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
 from cellax.core import scope
-from cellax.core.cell import PACKAGE_FOLDER, Cell
+from cellax.core.cell import Cell
 from cellax.core.numerics import is_traced
 from cellax.core.protocol import cell_of, describe, stand_in, traits
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.refs import Use
 from cellax.core.types import Args, Arrays, Aval, Kwargs, PyTree
+from cellax.core.warning import PACKAGE_FOLDER
 from cellax.private_jax import internals
 from cellax.private_jax.checks import verify
 from cellax.program.discharge import discharge
 from cellax.program.effects import uses_of
-from cellax.program.hints import add_hint
+from cellax.program.hints import hinting
 from cellax.program.primitives import is_ref
 from cellax.program.skeleton import Skeleton, is_numeric, split
 
@@ -62,23 +63,20 @@ def trace(
     `axes` are the names and sizes that collectives in `fn` may use.
     """
     verify()
-    originals, skeletons = [cell for cell, _ in stand_ins], []
+    originals, skeletons, traced = [cell for cell, _ in stand_ins], [], scope.Scope()
 
     def flat(slots: list[jax.Ref], arrays: list[jax.Array]) -> list[jax.Array]:
-        outputs, skeleton = split(fn(arrays, list(map(stand_in, originals, slots))), is_numeric)
-        _refuse_hidden_tracers(skeleton, name)
+        with scope.tracing(traced), hinting(traced):
+            outputs, skeleton = split(fn(arrays, list(map(stand_in, originals, slots))), is_numeric)
+            _refuse_hidden_tracers(skeleton, name)
+            _refuse_kept_cells(traced, skeleton, name)
         skeletons.append(skeleton)
         return outputs
 
     flat.__name__ = flat.__qualname__ = name
     slots = [jax.ref.AbstractRef(aval, kind=traits(cell).ref_kind) for cell, aval in stand_ins]
-    with scope.tracing() as traced:
-        try:
-            closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
-        except Exception as error:
-            add_hint(error, traced)
-            raise
-        _refuse_kept_cells(traced, skeletons[0], name)
+    with hinting(traced):  # JAX checks some things only at the end.
+        closed = jax.make_jaxpr(flat, axis_env=axes)(slots, list(types))
 
     closed_over = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     refs = {var: const for var, const in closed_over if is_ref(var)}

@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import jax
 
+from cellax.private_jax import internals
+
 T = TypeVar("T")
 
 _LONGEST_TEXT = 2**24  # Longer means large constants, which an entry might keep alive.
@@ -18,6 +20,10 @@ class ProgramCache(Generic[T]):
     def __init__(self, size: int) -> None:
         self._size = size
         self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+        internals.on_clear_caches(self)
+
+    def cache_clear(self) -> None:
+        self._entries.clear()
 
     def get(self, lowered: jax.stages.Lowered, unsaid: Hashable, make: Callable[[], T]) -> T:
         """The value for this program, or `make()`. `unsaid` is what counts beside the text."""

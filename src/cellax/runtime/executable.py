@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from cellax.core import numerics, refs
 from cellax.core.locks import call_locked, exhaust, lock
 from cellax.core.protocol import describe
-from cellax.core.types import Arrays
+from cellax.core.types import Arrays, Aval
 from cellax.private_jax import internals
 from cellax.private_jax.direct_call import DirectCall
 from cellax.program.discharge import discharge
@@ -21,7 +21,15 @@ from cellax.program.effects import refuse_cells_in_callbacks
 from cellax.program.trace import Program
 from cellax.runtime.cache import ProgramCache
 
-_Calls = tuple[jax.stages.Wrapped, DirectCall | None]  # Two ways to call one function.
+
+class _Calls(NamedTuple):
+    """Two ways to call one function."""
+
+    jitted: jax.stages.Wrapped
+    direct: DirectCall | None = None
+    has_callbacks: bool = False
+
+
 _shared = ProgramCache[_Calls](256)
 
 
@@ -36,10 +44,11 @@ class Executable:
         donate = donate and not internals.checks_values()
         try:
             inputs = (*_buffer_types(program), *self._consts, *arrays)
-            self._jitted, self._direct = _compiled(_jit(program, donate), inputs, len(self._held))
+            calls = _compiled(_jit(program, donate), inputs, len(self._held))
         except Exception as error:
             self._explain(error)
             raise
+        self._jitted, self._direct, self._has_callbacks = calls
         if self._direct and not self._direct.fits(self._consts, len(self._held)):
             self._direct = None
         self._first_array = len(self._held) + len(self._consts)
@@ -49,17 +58,23 @@ class Executable:
             if self._direct and self._direct.fits(arrays, self._first_array):
                 return call_locked(self._ids, self._run_directly, arrays)
             with lock(self._ids):
-                return self._commit(itertools.starmap(self._jitted, [self._inputs(arrays)]))
+                results = self._jitted(*self._inputs(arrays))
+                if self._has_callbacks:
+                    # Else the next holder of these cells may wait for a callback that waits for it.
+                    jax.block_until_ready(results)
+                return self._commit(iter([results]))
         except Exception as error:
             self._explain(error)
             raise
 
     def _run_directly(self, arrays: Arrays) -> list[jax.Array]:
         direct: Any = self._direct
-        return self._commit(map(direct.finish, map(direct.start, [self._inputs(arrays)])))
+        return self._commit(
+            map(direct.finish, map(direct.start, map(list, [self._inputs(arrays)])))
+        )
 
-    def _inputs(self, arrays: Arrays) -> list[jax.Array]:
-        return [*map(getattr, *self._sources), *self._consts, *arrays]
+    def _inputs(self, arrays: Arrays) -> Iterator[jax.Array]:
+        return itertools.chain(map(getattr, *self._sources), self._consts, arrays)
 
     def _commit(self, call: Iterator[list[jax.Array]]) -> list[jax.Array]:
         """The call is lazy, so it and the commit are one C function, which no signal splits."""
@@ -115,11 +130,20 @@ def _jit(program: Program, donate: bool) -> jax.stages.Wrapped:
     }
     if _on_one_device(shardings):
         # Else a result that is fed back in, now committed to the device, would compile again.
-        options = {"in_shardings": shardings[0], "out_shardings": shardings[0]}
+        others = program.jaxpr.in_avals[len(shardings) :]
+        options["in_shardings"] = (*shardings, *(_beside(shardings[0], a) for a in others))
     # An input that is only overwritten must stay, to donate its buffer and its devices.
     return jax.jit(
         flat, donate_argnums=program.written if donate else (), keep_unused=True, **options
     )
+
+
+def _beside(cell: jax.sharding.Sharding, aval: Aval) -> jax.sharding.Sharding | None:
+    """The place on a cell's one device for an input, unless its type says how it lies."""
+    if aval.memory_space != jax.memory.Space.Device or any(aval.sharding.spec):
+        return None
+    whole = cell.update(spec=jax.P()) if isinstance(cell, jax.NamedSharding) else cell
+    return whole.with_memory_kind("device")
 
 
 def _run_on_buffers(
@@ -131,8 +155,15 @@ def _run_on_buffers(
         for bits, aval in zip(inputs[:state_count], jaxpr.in_avals, strict=False)
     ]
     outputs, last = discharge(jaxpr, state, inputs[state_count:])
-    new = [last[i] for i in written]
+    new = [_as_cell(last[i], jaxpr.in_avals[i].inner_aval) for i in written]
     return [*(jax.random.key_data(x) if numerics.is_key(x.dtype) else x for x in new), *outputs]
+
+
+def _as_cell(value: jax.Array, cell: Aval) -> jax.Array:
+    """`value` in the cell's memory and layout, which a direct call takes on trust."""
+    if jax.typeof(value).memory_space != cell.memory_space:
+        return jax.device_put(value, cell.memory_space)
+    return value.copy()  # Free, and ends a layout constraint.
 
 
 def _compiled(jitted: jax.stages.Wrapped, inputs: Sequence[Any], state_count: int) -> _Calls:
@@ -140,20 +171,22 @@ def _compiled(jitted: jax.stages.Wrapped, inputs: Sequence[Any], state_count: in
     traced = jitted.trace(*inputs)
     lowered = internals.lower(traced)
     shardings = tuple(buffer.sharding for buffer in inputs[:state_count])
-    if internals.has_callbacks(lowered):
+    if has_callbacks := internals.has_callbacks(lowered):
         refuse_cells_in_callbacks(traced.jaxpr.jaxpr)
     if not internals.text_tells_all(lowered):
-        lowered.compile()  # Now, while no thread waits for us and Ctrl-C is not put off.
-        return jitted, None
+        lowered.compile()  # Now, while no thread waits for us and signals are not put off.
+        return _Calls(jitted, None, has_callbacks)
 
     def compile_it() -> _Calls:
         compiled = lowered.compile()
-        return jitted, DirectCall.of(traced, compiled) if _on_one_device(shardings) else None
+        return _Calls(
+            jitted, DirectCall.of(traced, compiled) if _on_one_device(shardings) else None
+        )
 
     # The text has neither devices, nor weak types, nor what tells keys from their bits.
     types = tuple(traced.jaxpr.in_avals), tuple(traced.jaxpr.out_avals)
-    settings = internals.trace_settings(), internals.checks_values()
-    return _shared.get(lowered, (shardings, types, settings), compile_it)
+    places = shardings, internals.inner_places(traced, lowered)
+    return _shared.get(lowered, (places, types, internals.call_settings()), compile_it)
 
 
 def _on_one_device(shardings: Sequence[jax.sharding.Sharding]) -> bool:

@@ -45,7 +45,7 @@ def _read_run_write(
     # The marks tell an enclosing boundary what these whole reads and writes amount to.
     values = []
     for ref, use in zip(state, uses, strict=True):
-        with refs.marked(use & Use.READ):
+        with refs.marked(use & ~Use.CHANGE):
             values.append(refs.load(ref))
     out, new = pure(values, list(arrays))
     changed = [(ref, use) for ref, use in zip(state, uses, strict=True) if use & Use.CHANGE]

@@ -10,9 +10,8 @@ import numpy as np
 
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.refs import generation
 from cellax.core.types import Args, Aval, Kwargs, PyTreeDef, Shape
-from cellax.private_jax.internals import ConcreteArray, checks_values, trace_settings
+from cellax.private_jax.internals import ConcreteArray, call_settings
 from cellax.program.skeleton import is_numeric
 
 
@@ -32,7 +31,7 @@ _latest: tuple[Any, object] = (None, None)
 def settings_token() -> object:
     """A token for all but the arguments that a trace depends on. Those are slow to hash."""
     global _latest
-    now, latest = (trace_settings(), checks_values(), generation[0]), _latest
+    now, latest = call_settings(), _latest
     if now != latest[0]:
         latest = _latest = now, _token_for(now)
     return latest[1]
@@ -100,17 +99,23 @@ class Parameters:
     def is_self(self, leaf: object, args: Args) -> bool:
         return bool(args) and leaf is args[0] and self.positional[:1] in (["self"], ["cls"])
 
-    def named_leaves(self, args: Args, kwargs: Kwargs) -> dict[str, object]:
+    def named_leaves(
+        self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool] = is_opaque
+    ) -> dict[str, object]:
         names = [*self.positional, *(f"args[{i}]" for i in range(len(args)))]
         return {
             name + jax.tree_util.keystr(keys): leaf
             for name, argument in (*zip(names, args, strict=False), *kwargs.items())
-            for keys, leaf in jax.tree.flatten_with_path(argument, is_opaque)[0]
+            for keys, leaf in jax.tree.flatten_with_path(argument, is_leaf)[0]
         }
 
-    def summary(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
+    def summary(
+        self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]
+    ) -> dict[str, str]:
         """The signature in words, by argument."""
-        return {name: _in_words(leaf) for name, leaf in self.named_leaves(args, kwargs).items()}
+        return {
+            name: _in_words(leaf) for name, leaf in self.named_leaves(args, kwargs, is_leaf).items()
+        }
 
 
 def _in_words(leaf: object) -> str:

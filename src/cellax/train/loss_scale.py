@@ -22,7 +22,9 @@ class LossScale(Module):
         scale = self.scale[...]
         # Gradients that are all zero do not show that there is room above the first scale.
         has_room = (scale < _FIRST) | jnp.array([(g != 0).any() for g in grads]).any()
-        good_steps = jnp.where(fits, self.good_steps[...] + has_room, 0)
+        good_steps = jnp.where(fits, self.good_steps[...] + has_room.astype(jnp.int32), 0)
         doubles = good_steps >= _GOOD_STEPS_TO_DOUBLE
-        self.scale[...] = jnp.clip(scale * jnp.where(fits, 1 + doubles, 0.5), _LEAST, _MOST)
+        self.scale[...] = jnp.clip(
+            scale * jnp.where(fits, jnp.where(doubles, 2.0, 1.0), 0.5), _LEAST, _MOST
+        )
         self.good_steps[...] = jnp.where(doubles, 0, good_steps)

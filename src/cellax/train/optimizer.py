@@ -10,19 +10,22 @@ from jax.typing import ArrayLike
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.kinds import State
+from cellax.core.checks import check_count
+from cellax.core.kinds import Param, State
+from cellax.core.numerics import widened
 from cellax.core.opaque import is_opaque
 from cellax.core.protocol import conform
 from cellax.core.types import Args, Kwargs, PyTree
+from cellax.core.warning import warn
+from cellax.program.trace import name_of
 from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
 from cellax.transforms.atomic import atomic
 from cellax.transforms.autodiff.grad import of_params, trainable
-from cellax.transforms.autodiff.microbatch import widened
-from cellax.transforms.transformed import check_count
 from cellax.trees.module import Module
+from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 from cellax.trees.shard import beside
 from cellax.trees.values import check_like, read, write
@@ -57,6 +60,7 @@ class Optimizer(Module):
                 f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}."
             )
         self._params = trainable(params)
+        warn_of_hidden_cells(params, "Optimizer", Param)
         # Not `tx.init`: it holds the first values of injected settings, which members of a
         # Stack may differ in.
         self._update = optax.with_extra_args_support(tx).update
@@ -117,6 +121,12 @@ class Optimizer(Module):
         objective = of_params(
             fn, args, kwargs, self._params, has_aux=has_aux, microbatch=microbatch
         )
+        if not objective.reads_a_param:
+            warn(
+                f"{name_of(fn)} reads no Param of this optimiser, such as "
+                f"'{next(iter(self._params))}', so their gradients are zero. Call the live model "
+                "in the loss, not a snapshot or a copy, and make a new Optimizer after cx.replace."
+            )
         loss_at = objective.as_function()
         scale = 1.0 if self.loss_scale is None else self.loss_scale.scale[...]
         out, flat_grads = objective.value_and_grad(scale)

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics
+from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Narrowed, Rng, State
-from cellax.core.protocol import annotate, traits
+from cellax.core.protocol import give_name, set_stack_depths, stack_depths, traits
 from cellax.core.types import PyTree
 from cellax.transforms.jit import jit
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
+from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cell_paths
 from cellax.trees.shard import beside
 
@@ -52,7 +53,8 @@ class SlowModel(Module):
                 f"This {type(source).__name__} holds no cells to copy. Turn arrays into cells "
                 "with cx.wrap."
             )
-        kept = {cell: _kept_copy(cell) for cell in found}
+        warn_of_hidden_cells(source, "SlowModel")
+        kept = {cell: _kept_copy(cell, names[0]) for cell, names in found.items()}
         used = {id(c): k if k.dtype == c.dtype else Narrowed(k, c.dtype) for c, k in kept.items()}
         self._cx_rate, self._cx_every = float(rate), int(every)
         self._cx_copy = substitute(source, used)
@@ -74,10 +76,11 @@ class SlowModel(Module):
 
     def _cx_move(self) -> None:
         for source, kept in self._cx_pairs:
-            if self._cx_rate == 1 or not numerics.is_inexact(kept.dtype):
-                kept.set(source.get())
-            else:
-                kept.set(_towards(kept.get(), source.get(), self._cx_rate))
+            new = source.get()
+            if self._cx_rate < 1 and numerics.is_inexact(kept.dtype):
+                new = _towards(kept.get(), new, self._cx_rate)
+            with refs.marked(refs.Use.COPY):
+                kept.set(new)
 
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
@@ -117,13 +120,13 @@ def _towards(slow: jax.Array, fast: jax.Array, rate: float) -> jax.Array:
     return slow + rate * (fast.astype(slow.dtype) - finite)
 
 
-def _kept_copy(cell: Cell) -> State:
+def _kept_copy(cell: Cell, path: str) -> State:
     value = cell.get()
     # In 16 bits, a small step rounds to nothing and the copy never moves.
     if numerics.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
     source = traits(cell)
     kept = State(value, rollback=source.rollback, merge=source.merge)
-    name = f"SlowModel.{source.name or type(cell).__name__}"
-    annotate(kept, name=name, stack_depths=source.stack_depths)
+    give_name(kept, f"SlowModel.{source.name or type(cell).__name__}")
+    set_stack_depths(kept, stack_depths(cell, path))
     return kept

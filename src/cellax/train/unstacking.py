@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.kinds import Param
-from cellax.core.protocol import traits
+from cellax.core.protocol import stack_depths
 from cellax.trees.paths import member_path
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
@@ -17,7 +17,7 @@ def layout_of(params: Mapping[str, Param]) -> Layout:
     """For each stacked parameter: the lengths of its stack axes, and a path for each member."""
     layout = {}
     for path, param in params.items():
-        lengths = param.shape[: len(traits(param).stack_depths)]
+        lengths = param.shape[: len(stack_depths(param, path))]
         if lengths and all(lengths):
             indices = itertools.product(*map(range, lengths))
             layout[path] = (lengths, tuple(member_path(param, path, index) for index in indices))

@@ -12,6 +12,7 @@ import numpy as np
 from cellax.core import numerics, placement
 from cellax.core.placement import as_type
 from cellax.core.protocol import cell_of, describe, traits
+from cellax.core.refs import Use
 from cellax.core.types import Arrays, PyTree
 from cellax.program.split import Deferred
 from cellax.program.trace import Program, name_of, trace_call
@@ -29,17 +30,16 @@ class Verdict:
 
     ok: jax.Array
     _spoiled: jax.Array  # One flag for each of the names.
+    _where: jax.Array  # Empty along the axis of the names, wherever a map puts its own.
     _names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
     def culprits(self) -> list[str]:
         """The cells in which a finite entry would have turned non-finite, in any member or step."""
         if numerics.is_traced(self._spoiled):
             raise TypeError("culprits() needs values. Return the verdict, and ask it outside.")
-        # A map may have put its axis before or after ours, so look for the one that `ok` lacks.
-        shape, spoiled = self._spoiled.shape, np.asarray(self._spoiled)
-        axis = next(
-            i for i in reversed(range(len(shape))) if shape[:i] + shape[i + 1 :] == self.ok.shape
-        )
+        spoiled, axis = np.asarray(self._spoiled), self._where.shape.index(0)
+        if not spoiled.size:
+            return []
         return [
             name
             for name, flags in zip(self._names, np.moveaxis(spoiled, axis, 0), strict=True)
@@ -90,9 +90,12 @@ class _Atomic(Transformed):
         floats = [i for i in program.written if numerics.is_inexact(program.refs[i].dtype)]
         watched = [] if self._check else floats
         pure = functools.partial(_all_or_none, program, watched, self._check is not None)
-        outputs, ok, spoiled = run(program.refs, program.uses, pure, arrays, compiled=True)
+        uses = list(program.uses)
+        for i in watched:
+            uses[i] |= Use.CHECK
+        outputs, (ok, spoiled, where) = run(program.refs, uses, pure, arrays, compiled=True)
         names = tuple(describe(program.refs[i]) for i in watched)
-        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, names)
+        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, where, names)
 
 
 def _as_decision(answer: object) -> jax.Array:
@@ -137,7 +140,7 @@ def _all_or_none(
 
     landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
     final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
-    return (outputs, ok, spoiled), [final[i] for i in program.written]
+    return (outputs, (ok, spoiled, spoiled[:0])), [final[i] for i in program.written]
 
 
 def _rolls_back(ref: jax.Ref) -> bool:

@@ -1,23 +1,21 @@
 """`jit`: compile a function, and update the cells that it writes in place."""
 
+import contextlib
 import functools
 import itertools
 import re
-import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
 
-from cellax.core import numerics
-from cellax.core.opaque import Composite, Opaque, is_opaque
-from cellax.core.types import Args, Arrays, Kwargs, PyTree
+from cellax.core.checks import check_count
+from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
+from cellax.core.types import Args, Kwargs, PyTree
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
-from cellax.runtime.executable import Executable
-from cellax.runtime.run import Pure, run
 from cellax.runtime.signature import (
     Parameters,
     Static,
@@ -26,13 +24,15 @@ from cellax.runtime.signature import (
     numpy_type,
     settings_token,
 )
-from cellax.transforms.transformed import Transformed, check_count
+from cellax.runtime.traces import CachedTrace, History
+from cellax.transforms.transformed import Transformed
 from cellax.util._keys import typed_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _flatten = jax.tree_util.default_registry.flatten
-_always_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
 
 
 @overload
@@ -88,42 +88,6 @@ def jit(
     return _Jit(fn, static_argnums, static_argnames, donate, max_traces)
 
 
-class _Trace:
-    """One trace of a function, ready to run eagerly or under another trace."""
-
-    def __init__(self, program: Program, donate: bool) -> None:
-        self.program, self.donate = program, donate
-        self.executable: Executable | None = None
-        self.watchers: list[weakref.ref[object]] = []
-        self.pinned: list[object] = []
-        outputs = program.outputs
-        self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
-
-    @functools.cached_property
-    def staged(self) -> Pure:
-        """The program as one equation, which an enclosing trace lowers once for all its calls."""
-        call: Any = functools.partial(Program.__call__, self.program)
-        call.__name__ = self.program.name
-        return jax.jit(call)
-
-    def run_slowly(self, arrays: Arrays) -> list[jax.Array]:
-        if not is_eager():
-            return run(self.program.refs, self.program.uses, self.staged, arrays)
-        self.executable = Executable(self.program, arrays, donate=self.donate)
-        return self.executable(arrays)
-
-    def keep(
-        self, table: dict[Hashable, "_Trace"], key: Hashable, by_identity: list[object]
-    ) -> None:
-        """Stays in `table` for as long as all the objects live whose `id` is in the key."""
-        for value in by_identity:
-            try:
-                self.watchers.append(weakref.ref(value, lambda _: table.pop(key, None)))
-            except TypeError:
-                self.pinned.append(value)
-        table[key] = self
-
-
 class _Jit(Transformed):
     def __init__(
         self,
@@ -137,12 +101,11 @@ class _Jit(Transformed):
         self._parameters = Parameters(fn, numbers, names)
         self._has_static = bool(self._parameters.numbers or self._parameters.names)
         self._donate, self._max_traces = donate, max_traces
-        self._trace_count = 0
-        self._last_summary: dict[str, str] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy starts with no traces.
-        return {**super().__getstate__(), "_trace_count": 0, "_last_summary": {}}
+    @property
+    def _history(self) -> History:
+        # In the memo, so that a copy starts with no traces.
+        return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Most calls pass only modules and arrays, for which `_call` would make the same key. For
@@ -153,16 +116,16 @@ class _Jit(Transformed):
             if cached is not None and cached.executable is not None and is_eager():
                 arrays = [x for x in args if type(x) is ConcreteArray]
                 return cached.rebuild(cached.executable(arrays))
-        return self._call(args, kwargs)
-
-    def _call(self, args: Args, kwargs: Kwargs) -> PyTree:
-        # No Python here may grow with the number of cells in a module.
         if jit_is_disabled():
             return self._fn(*args, **kwargs)
         if self._has_static:
             args, kwargs = self._parameters.mark_static(args, kwargs)
-        is_flat = not kwargs and all(map(isinstance, args, _always_leaf_types))
-        leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_opaque)
+        return self._call(args, kwargs, is_opaque)
+
+    def _call(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> PyTree:
+        # No Python here may grow with the number of cells in a module.
+        is_flat = is_leaf is is_opaque and not kwargs and all(map(isinstance, args, _leaf_types))
+        leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_leaf)
         by_identity: list[object] = [self]
         key = cache_key(
             self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
@@ -172,13 +135,15 @@ class _Jit(Transformed):
 
         cached = owner._cx_memo.get(key)
         if cached is None:
-            cached = _Trace(self._trace(args, kwargs), self._donate)
-            # A program that holds an enclosing trace's values is good for this call alone.
-            if not any(map(numerics.is_traced, (*cached.program.refs, *cached.program.consts))):
-                cached.keep(owner._cx_memo, key, by_identity)
-        if cached.executable is not None and is_eager():
-            return cached.rebuild(cached.executable(arrays))
-        return cached.rebuild(cached.run_slowly(arrays))
+            if is_leaf is is_opaque and not all(map(hides_arrays, filter(is_opaque, leaves))):
+                # Snapshots are pytrees of arrays, so like ones share a trace. A function that
+                # needs their values as it is traced gets one trace for each.
+                with contextlib.suppress(*_NEEDS_VALUES):
+                    return self._call(args, kwargs, hides_arrays)
+            cached = CachedTrace(self._trace(args, kwargs, is_leaf), self._donate)
+            cached.keep(owner._cx_memo, key, by_identity)
+            self._history.traces.add(cached)
+        return cached.rebuild(cached.run(arrays))
 
     def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
         if type(leaf) is np.ndarray:
@@ -204,27 +169,29 @@ class _Jit(Transformed):
         name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
         raise TypeError(f"The argument {name} of {name_of(self._fn)} {problem}.")
 
-    def _trace(self, args: Args, kwargs: Kwargs) -> Program:
-        name = name_of(self._fn)
-        summary = {} if self._max_traces is None else self._parameters.summary(args, kwargs)
-        if self._trace_count == self._max_traces:
+    def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> Program:
+        name, history = name_of(self._fn), self._history
+        summary = (
+            {} if self._max_traces is None else self._parameters.summary(args, kwargs, is_leaf)
+        )
+        if history.count == self._max_traces:
             raise RuntimeError(
                 f"{name} needs a new trace, past max_traces={self._max_traces}: "
-                f"{differences(self._last_summary, summary)}. Keep that the same, or raise the "
+                f"{differences(history.last_summary, summary)}. Keep that the same, or raise the "
                 "limit."
             )
-        arrays, skeleton = split((args, kwargs), is_numeric, is_opaque)
+        arrays, skeleton = split((args, kwargs), is_numeric, is_leaf)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
         call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
         try:
             program = trace(lambda xs, _: call(xs), types_of(arrays), name=name)
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
-            leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())))
+            leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())), is_leaf)
             names = [name for name, leaf in leaves.items() if is_numeric(leaf)]
             for number in {int(n) for n in re.findall(r"\barrays\[(\d+)\]", str(error))}:
                 if number < len(names) and f"function {name} " in str(error):
                     error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")
             raise
-        self._trace_count, self._last_summary = self._trace_count + 1, summary
+        history.count, history.last_summary = history.count + 1, summary
         return program

@@ -1,12 +1,16 @@
 """`pure`: a function over cells as a function from values to values."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
-from cellax.core.protocol import conform, describe, ref_of
-from cellax.core.types import PyTree
+from cellax.core import numerics, placement, scope
+from cellax.core.cell import Cell
+from cellax.core.protocol import cell_of, conform, describe, ref_of
+from cellax.core.refs import SharedWriteError
+from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.trace import trace_call
 from cellax.transforms.transformed import Transformed
 from cellax.trees.paths import cells
@@ -40,6 +44,22 @@ class _Pure(Transformed):
 
     def __call__(self, values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         check_like(values, self._cells, "values", "cx.read(cx.cells(tree))")
+        # Inside `shard_map`, no cell is written, so each device may have values of its own.
+        varying = {cell: _varying_axes(values[path]) for path, cell in self._cells.items()}
+        while True:
+            try:
+                with _seen_as(varying):
+                    return self._run(values, args, kwargs)
+            except SharedWriteError as error:
+                ref, axes = error.spread or (None, frozenset())
+                cell = None if ref is None else cell_of(ref)
+                if cell not in varying or axes <= varying[cell]:
+                    raise
+                varying[cell] |= axes
+
+    def _run(
+        self, values: Mapping[str, Any], args: Args, kwargs: Kwargs
+    ) -> tuple[PyTree, dict[str, jax.Array]]:
         values = {path: conform(cell, values[path]) for path, cell in self._cells.items()}
         program, arrays = trace_call(self._fn, args, kwargs)
         path_of = {id(ref_of(cell)): path for path, cell in self._cells.items()}
@@ -50,6 +70,27 @@ class _Pure(Transformed):
                     "cx.pure. Add it, as in cx.pure(fn, {'model': model, 'rng': rng})."
                 )
         touched = [path_of[id(ref)] for ref in program.refs]
-        outputs, new = program([values[path] for path in touched], arrays)
+        state = [
+            _varying_as(values[path], ref) for path, ref in zip(touched, program.refs, strict=True)
+        ]
+        outputs, new = program(state, arrays)
         changes = {touched[i]: value for i, value in zip(program.written, new, strict=True)}
         return program.outputs.fill(outputs), {**values, **changes}
+
+
+def _varying_axes(value: object) -> frozenset[Hashable]:
+    return placement.varying_axes(jax.typeof(value)) if numerics.is_traced(value) else frozenset()
+
+
+def _varying_as(value: jax.Array, ref: jax.Ref) -> jax.Array:
+    aval = jax.typeof(ref).inner_aval
+    return placement.as_type(value, aval) if placement.varying_axes(aval) else value
+
+
+def _seen_as(
+    varying: Mapping[Cell, frozenset[Hashable]],
+) -> contextlib.AbstractContextManager[None]:
+    if not any(varying.values()):
+        return contextlib.nullcontext()
+    key = frozenset((id(cell), axes) for cell, axes in varying.items())
+    return scope.on_another_mesh(lambda cell: tuple(sorted(varying.get(cell, ()), key=str)), key)

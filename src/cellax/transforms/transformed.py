@@ -1,10 +1,10 @@
 """What a transform returns: a function that binds as a method, and that a copy rebinds."""
 
-import numbers
 import types
 from collections.abc import Callable
 from typing import Any, Self
 
+from cellax.core.checks import check_function
 from cellax.core.opaque import Composite
 
 
@@ -27,15 +27,3 @@ class Transformed(Composite):
 
     def __repr__(self) -> str:
         return f"<cellax {type(self).__name__.strip('_').lower()} of {self._fn!r}>"
-
-
-def check_function(fn: object) -> None:
-    if not callable(fn):
-        raise TypeError(f"A transform takes a function, not a {type(fn).__name__}.")
-
-
-def check_count(count: object, name: str) -> None:
-    if count is not None and (
-        isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1
-    ):
-        raise ValueError(f"{name} must be None or an integer from 1 up, not {count!r}.")

@@ -11,8 +11,6 @@ from cellax.core.reach import reachable_cells
 from cellax.core.types import PyTree
 from cellax.core.view import View
 
-IS_SNAPSHOT = "is snapshot"  # In the memo of each module that `read` made, and of its copies.
-
 
 def rebuild(tree: PyTree, new_leaf: Callable[[str, Any], Any]) -> PyTree:
     """A copy of `tree` with `new_leaf(path, leaf)` for each leaf."""
@@ -64,8 +62,8 @@ class Copier:
     def _copy_composite(self, node: Composite, path: str) -> Composite:
         # Made before its attributes, for a bound method among them leads back here.
         twin = self.twins[id(node)] = Composite.__new__(type(node))
-        if self.snapshot or IS_SNAPSHOT in node._cx_memo:
-            twin._cx_memo[IS_SNAPSHOT] = True
+        if self.snapshot or hasattr(node, "_cx_snapshot"):
+            object.__setattr__(twin, "_cx_snapshot", ())
         self.depth += 1
         children = self._copies(COMPOSITE.children(node), path)
         self.depth -= 1

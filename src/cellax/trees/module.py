@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
 from cellax.core.nodes import join
-from cellax.core.numerics import type_text
+from cellax.core.numerics import is_array, type_text
 from cellax.core.opaque import Composite, attributes
-from cellax.core.protocol import annotate
+from cellax.core.protocol import give_name
 from cellax.core.types import PyTree
 from cellax.trees import paths
 from cellax.trees.copying import refuse_originals
@@ -97,6 +97,11 @@ class Module(Composite, metaclass=_Freezing):
         return twin
 
     def __repr__(self) -> str:
+        if (snapshot := self._cx_arrays()) is not None:
+            ids = set(map(id, snapshot[0]))
+            leaves = [(path, x) for path, x in paths.leaves(self) if id(x) in ids]
+            lines = [f"  {path}: {type_text(x) if is_array(x) else repr(x)}" for path, x in leaves]
+            return "\n".join([f"{type(self).__name__}(a snapshot)", *lines])
         own = cells(self)
         count = sum(cell.size for cell in own.values() if isinstance(cell, Param))
         lines = [f"  {path}: {type(c).__name__} {type_text(c)}" for path, c in own.items()]
@@ -114,7 +119,7 @@ def _name_cells(value: PyTree, name: str) -> None:
 
     for path, leaf in paths.leaves(value, stops):
         if isinstance(leaf, Cell):
-            annotate(leaf, name=join(name, path))
+            give_name(leaf, join(name, path))
 
 
 def _is_foreign_wrapper(value: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, overload
 
 from cellax.core.cell import Cell
 from cellax.core.nodes import Parts, branches, join
-from cellax.core.protocol import describe, traits
+from cellax.core.protocol import describe, stack_depths
 from cellax.core.types import PyTree
 
 CellT = TypeVar("CellT", bound=Cell)
@@ -72,6 +72,6 @@ def member_path(cell: Cell, path: str, index: tuple[int, ...]) -> str:
     """The path that one member's part of a stacked cell would have if the stacks were lists."""
     parts = path.split(".") if path else []
     length = len(parts)
-    for number, depth in reversed(list(zip(index, traits(cell).stack_depths, strict=True))):
+    for number, depth in reversed(list(zip(index, stack_depths(cell, path), strict=True))):
         parts.insert(max(length - depth, 0), str(number))
     return ".".join(parts)

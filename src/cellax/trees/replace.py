@@ -1,23 +1,37 @@
 """`replace`: a copy of a tree with one node changed, sharing every other cell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
-from cellax.core.nodes import Parts, branches, join
+from cellax.core.cell import Cell
+from cellax.core.kinds import Rng
+from cellax.core.nodes import Parts, branches, holdings, join
 from cellax.core.opaque import Composite
-from cellax.core.reach import reachable
+from cellax.core.protocol import describe
+from cellax.core.reach import reachable, reachable_cells
 from cellax.core.types import PyTree
+from cellax.core.warning import warn
+from cellax.trees import paths
 from cellax.trees.copying import Copier
 from cellax.trees.module import Module
 from cellax.trees.stack import Stack
 
 T = TypeVar("T")
+Change = Callable[[Any], PyTree]
 
 
-def replace(tree: T, path: str, fn: Callable[[Any], PyTree]) -> T:
+def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     """A copy of `tree` with `fn(node)` in place of the node at `path`. Other cells are shared.
 
     Through a `Stack`, `fn` runs once for each member. This is how adapters go into a model.
+
+    Args:
+        tree: It stays as it is, but for what `fn` writes to its cells.
+        path: As `cells` gives them, or the start of one.
+        fn: Makes the new node from the old.
+        tied: If True, the new node stands wherever the old one stood, and to drop a cell that is
+            still used elsewhere raises. Else it stands only at `path`, and such a cell causes a
+            warning, but for a tie if this is False.
 
     >>> stack = cx.Stack(lambda: {"w": cx.Param(1.0)}, 3)
     >>> adapted = cx.replace(stack, "w", lambda w: {"base": w, "extra": cx.Param(0.0)})
@@ -26,13 +40,50 @@ def replace(tree: T, path: str, fn: Callable[[Any], PyTree]) -> T:
     >>> cx.cells(adapted)["w.base"] is stack.w
     True
     """
+    twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
+    old, new = (_trail(root, "", path)[-1][1] for root in (tree, twin))
+    dropped = {x for _, x in paths.leaves(old) if isinstance(x, Cell) and not isinstance(x, Rng)}
+    dropped -= {cell for _, cell in reachable_cells(new, skipped=[id(twin)] if path else [])}
+    for place, cell, is_tie in _users(twin, dropped) if dropped else ():
+        if is_tie and tied is False:
+            continue
+        remedy = (
+            "Build that part anew for the copy, as it does not know the new node"
+            if not is_tie
+            else "Replace the tied cell itself, with tied=True, or pass tied=False to part the tie"
+        )
+        message = f"The new '{path}' lacks {describe(cell)}, which '{place}' still uses. {remedy}."
+        if tied:
+            raise ValueError(message)
+        warn(message)
+        break
+    return twin
+
+
+def _replace_all(tree: T, path: str, fn: Change) -> T:
+    twin, trail = _replace_one(tree, path, fn, True), _trail(tree, "", path)
+    old = trail[-1][1]
+    is_in_a_stack = any(isinstance(node, Stack) for _, node in trail[:-1])
+    # Equal numbers, or two empty tuples, may be one object without being a tie.
+    if not is_in_a_stack and (isinstance(old, Composite) or any(reachable_cells(old))):
+        new = _trail(twin, "", path)[-1][1]
+        for other, node, _ in paths.walk(tree):
+            if node is old and _trail(twin, "", other)[-1][1] is not new:
+                twin = _replace_one(twin, other, lambda _: new, False)
+    return twin
+
+
+def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
     trail = _trail(tree, "", path)
     if trail[-1][0] != path:
         nearest, node = trail[-1]
         names = [join(nearest, name) for name, _ in branches(node) or ()]
         raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
     parents = {id(node): at for at, node in trail if at != path and isinstance(node, Composite)}
-    replacer = _Replacer(path, fn, parents)
+    # A parent may also stand within other modules, which then need a copy too.
+    places = [at for at, node, _ in paths.walk(tree) if id(node) in parents]
+    holders = {id(node) for at in places for _, node in _trail(tree, "", at)} | set(parents)
+    replacer = _Replacer(path, fn, parents, holders, tied_in_members)
     twin = replacer.copy(tree, "")
     if not replacer.made:
         raise ValueError(
@@ -56,12 +107,31 @@ def _trail(node: PyTree, path: str, target: str) -> Parts:
     return [(path, node)]
 
 
+def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bool]]:
+    """Each place that uses one of the cells, and whether it lists it, as a tie does."""
+    nodes = list(paths.walk(tree))
+    modules = {id(node) for _, node, _ in nodes if isinstance(node, Composite)}
+    for path, node, children in nodes:
+        if isinstance(node, Cell):
+            if node in cells:
+                yield path, node, True
+        elif children is None or (isinstance(node, Composite) and not isinstance(node, Stack)):
+            listed = {id(child) for _, child in children or ()}
+            unlisted = [held for _, held in holdings(node) if id(held) not in listed]
+            for _, cell in reachable_cells(unlisted, modules) if unlisted else ():
+                if cell in cells:
+                    yield path, cell, False
+
+
 class _Replacer(Copier):
     """Copies the target's parents, wherever else they stand too, and shares other modules."""
 
-    def __init__(self, target: str, fn: Callable[[Any], Any], parents: dict[int, str]) -> None:
+    def __init__(
+        self, target: str, fn: Change, parents: dict[int, str], holders: Container[int], tied: bool
+    ) -> None:
         super().__init__(lambda _, leaf: leaf)
-        self.target, self.fn, self.parents = target, fn, parents
+        self.target, self.fn, self.parents, self.tied = target, fn, parents, tied
+        self.holders = holders
         self.made: list[PyTree] = []
 
     def copy(self, node: PyTree, path: str) -> PyTree:
@@ -71,7 +141,12 @@ class _Replacer(Copier):
             return self.made[0]
         if id(node) in self.parents and isinstance(node, Stack):
             rest = self.target.removeprefix(f"{path}.")
-            self.made = self.made or [node._changed(lambda member: replace(member, rest, self.fn))]
+            self.made = self.made or [node._changed(lambda member: self._within(member, rest))]
             return self.made[0]
-        is_shared = isinstance(node, Module) and id(node) not in self.parents
+        is_shared = isinstance(node, Module) and id(node) not in self.holders
         return node if is_shared else super().copy(node, path)
+
+    def _within(self, member: PyTree, path: str) -> PyTree:
+        if self.tied:
+            return _replace_all(member, path, self.fn)
+        return _replace_one(member, path, self.fn, False)

@@ -1,5 +1,6 @@
 """`shard` and `create_sharded`: the only things that decide where a cell lies."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -19,17 +20,22 @@ from cellax.private_jax import internals
 from cellax.program.trace import name_of, trace
 from cellax.trees import paths
 from cellax.trees.copying import rebuild
+from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 
 T = TypeVar("T")
 Rule = Callable[[str, Cell], Sharding | jax.P]
 
 
+_placed = weakref.WeakSet[Cell]()  # The cells that a rule has been asked about.
+
+
 def shard(tree: T, rule: Rule) -> T:
     """Moves each cell, in place, to `rule(path, cell)`, and returns `tree`.
 
     The rule gives a `Sharding`, or a `PartitionSpec` on the mesh of `jax.set_mesh`. Optimiser
-    slots and slow copies follow their parameter, and the rule is not asked about them.
+    slots and slow copies follow their parameter, and the rule is not asked about them, unless that
+    is outside `tree` and no rule has placed it.
 
     >>> with jax.set_mesh(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))):
     ...     w = cx.shard(cx.Param(jnp.ones(16)), lambda path, cell: jax.P("x"))
@@ -37,6 +43,7 @@ def shard(tree: T, rule: Rule) -> T:
     (2,)
     """
     _check_eager("shard")
+    warn_of_hidden_cells(tree, "shard")
     _move(_plan(tree, rule))
     return tree
 
@@ -72,6 +79,7 @@ def create_sharded(factory: Callable[[], T], rule: Rule) -> T:
     mesh = jax.sharding.get_mesh()
     with jax.set_mesh(None if mesh.empty else _automatic(mesh)), scope.on_another_mesh():
         program = trace(build, [], name=name_of(factory))
+    warn_of_hidden_cells(made[0], "create_sharded")
     plan = _plan(made[0], rule)
     if not plan:
         raise ValueError(
@@ -139,13 +147,22 @@ def _check_eager(name: str) -> None:
 
 def _plan(tree: PyTree, rule: Rule) -> dict[Cell, Sharding]:
     """The new sharding of every cell, checked. Nothing has moved yet."""
-    sources = dict(_followers(tree))
-    found = cells(tree)
+    sources, found = dict(_followers(tree)), cells(tree)
+    inside = set(found.values())
+
+    def has_placed_source(cell: Cell) -> bool:
+        source = sources.get(cell)
+        return source is not None and (source in inside or source in _placed)
+
     plan = {
         cell: _checked(rule(path, cell), path, cell)
         for path, cell in found.items()
-        if cell not in sources
+        if cell not in sources or (cell.ndim and not has_placed_source(cell))
     }
+    for cell in inside - plan.keys() if plan else ():
+        if not has_placed_source(cell):  # A counter goes where the other slots go.
+            other, sharding = next(iter(plan.items()))
+            plan[cell] = placement.following(sharding, other.shape, ())
 
     def settle(cell: Cell) -> Sharding:
         if cell not in plan and cell in sources:
@@ -185,13 +202,13 @@ def _checked(answer: object, path: str, cell: Cell) -> Sharding:
 
 
 def _move(plan: Mapping[Cell, Sharding]) -> None:
+    _placed.update(plan)
     moving = {cell: sharding for cell, sharding in plan.items() if cell.sharding != sharding}
     if not moving:
         return
     with refs.locked(ref_of(cell) for cell in moving), jax.set_mesh(None):
         # The sharding is part of a ref's type, so the cell gets a new ref, and every trace that
         # holds the old one must go.
-        refs.generation[0] += 1
         try:
             for cell, sharding in moving.items():
                 rebind(cell, placement.place(cell.get(), sharding))

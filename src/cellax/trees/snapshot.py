@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from cellax.core.cell import Cell
+from cellax.core.opaque import Composite
 from cellax.trees import paths
-from cellax.trees.copying import IS_SNAPSHOT, rebuild
+from cellax.trees.copying import rebuild
 from cellax.trees.frozen import freeze
 from cellax.trees.matching import Match
 
@@ -22,7 +23,7 @@ class _Hole:
 class Template:
     """A snapshot without its arrays. Templates are equal if their modules are alike."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Composite) -> None:
         self.module = module
 
     def __hash__(self) -> int:
@@ -37,17 +38,20 @@ class Template:
     def __repr__(self) -> str:
         return "snapshot"
 
-    def fill(self, leaves: Iterable[Any]) -> Any:
+    def fill(self, leaves: Iterable[object]) -> Composite:
         leaves = [freeze(x, "") if isinstance(x, np.ndarray) else x for x in leaves]  # Keeps ties.
         filled = rebuild(self.module, lambda _, x: leaves[x.number] if isinstance(x, _Hole) else x)
+        if any(isinstance(x, np.ndarray | np.generic) for x in leaves):  # As by `jax.device_get`.
+            holes = [path for path, x in paths.leaves(self.module) if isinstance(x, _Hole)]
+            object.__setattr__(filled, "_cx_snapshot", tuple(holes))
         # JAX may fill in anything, such as axes, and expects to find it again.
         filled._cx_memo[Template] = (leaves, self)
         return filled
 
 
-def take_apart(module: Any) -> tuple[list[Any], Template] | None:
+def take_apart(module: Composite) -> tuple[list[Any], Template] | None:
     """The arrays and the template of a snapshot, or None for any other module."""
-    if IS_SNAPSHOT not in module._cx_memo:
+    if not hasattr(module, "_cx_snapshot"):
         return None
     if Template not in module._cx_memo:
         if any(isinstance(held, Cell) for _, held in paths.leaves(module)):
@@ -55,8 +59,8 @@ def take_apart(module: Any) -> tuple[list[Any], Template] | None:
             return None
         arrays: list[Any] = []
 
-        def to_hole(_: str, leaf: Any) -> Any:
-            if not isinstance(leaf, jax.Array):
+        def to_hole(path: str, leaf: object) -> object:
+            if not (isinstance(leaf, jax.Array) or path in module._cx_snapshot):
                 return leaf
             arrays.append(leaf)
             return _Hole(len(arrays) - 1)

@@ -7,14 +7,23 @@ from typing import Any, NamedTuple, NoReturn, Self
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, refs
+from cellax.core import numerics, refs, scope
 from cellax.core.cell import Cell
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite, Opaque, is_opaque, stood_for
-from cellax.core.protocol import annotate, cell_like, describe, invalidate, traits
+from cellax.core.protocol import (
+    cell_like,
+    describe,
+    invalidate,
+    ref_of,
+    set_stack_depths,
+    stack_depths,
+    traits,
+)
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.scope import serials
 from cellax.core.types import PyTree
+from cellax.private_jax import internals
 from cellax.program.trace import trace
 from cellax.trees import paths
 from cellax.trees.copying import substitute
@@ -105,13 +114,14 @@ class Stack(Module):
         )  # Fail before any cell ends.
         stacked, listed = _traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
-            whole = reused.get(id(cell))
-            if whole is None:
+            path = next(iter(listed.get(cell, ())), "")
+            depths = (len(_parts_of(path)), *stack_depths(cell, path))
+            if (whole := reused.get(id(cell))) is not None:
+                set_stack_depths(whole, depths, only_at=path)
+            else:
                 value = jnp.stack([member_cell.get() for member_cell in column])
                 whole = cell_like(cell, value if count else value[:0])
-                path = next(iter(listed.get(cell, ())), "")
-                depth = len(path.split(".")) if path else 0
-                annotate(whole, stack_depths=(depth, *traits(cell).stack_depths))
+                set_stack_depths(whole, depths)
             stacked[id(cell)] = whole
             for member_cell in column if consume else ():
                 invalidate(member_cell, _MERGED)
@@ -119,7 +129,7 @@ class Stack(Module):
         self._stacked, self._count = tuple(stacked.values()), count
 
     def _changed(self, change: Callable[[Any], Any]) -> Self:
-        """A stack of `change(member)`, which shares with this one each cell that stays as it is."""
+        """A stack of `change(member)`, which shares with this one each cell that it keeps."""
         if self._count == 0:
             raise ValueError("An empty Stack has no member to change.")
         first_serial, wholes = next(serials), self._per_member()
@@ -136,14 +146,18 @@ class Stack(Module):
         reused = {
             id(column[0]): whole
             for whole, *column in zip(wholes, *rows, strict=True)
-            if isinstance(whole, Cell)
-            and columns.get(column[0]) == column
-            and all(numerics.same_bits(cell.get(), whole[i]) for i, cell in enumerate(column))
+            if isinstance(whole, Cell) and columns.get(column[0]) == column
         }
         twin: Any = Composite.__new__(type(self))
         vars(twin).update(self.__getstate__())
         twin._hold(members, columns, self._count, reused, consume=False)
         twin.__setstate__(twin.__getstate__())
+        # As in a list, what `change` writes to a member's cell lands in the original.
+        for whole, *column in zip(wholes, *rows, strict=True):
+            if isinstance(whole, Cell) and any(
+                _was_written(whole, i, c) for i, c in enumerate(column)
+            ):
+                whole.set(jnp.stack([cell.get() for cell in column]))
         return twin
 
     def __len__(self) -> int:
@@ -165,8 +179,10 @@ class Stack(Module):
 
     def __getattr__(self, name: str) -> Any:
         """Follows a path: `stack.w` is the stacked cell, and `stack.attention` is a Stack."""
-        state = vars(self)
-        parts: Mapping[str, Any] = dict(branches(state.get("_tree")) or ())
+        member = vars(self).get("_tree")
+        parts: Mapping[str, Any] = dict(branches(member) or ())
+        if isinstance(member, Stack):
+            parts = {name: member.__getattr__(name)}
         if name not in parts:
             raise AttributeError(
                 f"{type(self).__name__} has no attribute '{name}'. To call a method of each "
@@ -203,6 +219,24 @@ def unwrap(tree: Opaque) -> Mapped:
         return Mapped(tree._tree, tree._per_member(), len(tree))
     snapshot = tree._cx_arrays() if isinstance(tree, Opaque) else None
     return Mapped(tree, list(cells(tree).values()) if snapshot is None else snapshot[0], None)
+
+
+def mark_stacked_cells(tree: PyTree) -> None:
+    """Tells cells made from the arrays of a snapshot which of their axes are a stack's."""
+    stacks = [(path, node) for path, node, _ in paths.walk(tree) if isinstance(node, Stack)]
+    members = [(len(_parts_of(at)), at, set(map(id, node._per_member()))) for at, node in stacks]
+    for cell, (path, *_) in cell_paths(tree).items() if stacks else ():
+        depths = [
+            len(_parts_of(path)) - length
+            for length, at, ids in members
+            if id(cell) in ids and _parts_of(path)[:length] == _parts_of(at)
+        ]
+        if not stack_depths(cell, path):
+            set_stack_depths(cell, tuple(depths))
+
+
+def _parts_of(path: str) -> list[str]:
+    return path.split(".") if path else []
 
 
 def _columns(members: list[PyTree]) -> Columns:
@@ -247,6 +281,13 @@ def _sample_member(factory: Callable[[], PyTree]) -> PyTree:
     member = factory()
     refs.store_all(changed, before)
     return member
+
+
+def _was_written(whole: Cell, index: int, row: Cell) -> bool:
+    if internals.is_eager():
+        return not numerics.same_bits(row.get(), whole[index])
+    # Only within a transform of ours do we know. Elsewhere it is safe to write back.
+    return scope.current.scope is None or id(ref_of(row)) in scope.current.scope.written
 
 
 def _row(part: Cell | jax.Array, index: int) -> Cell | jax.Array:

@@ -10,11 +10,12 @@ from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, State
 from cellax.core.opaque import stood_for
-from cellax.core.protocol import annotate, conform, describe, ref_of
+from cellax.core.protocol import conform, describe, give_name, ref_of
 from cellax.core.types import PyTree
 from cellax.trees import paths
 from cellax.trees.copying import rebuild, substitute
 from cellax.trees.paths import cell_paths
+from cellax.trees.stack import mark_stacked_cells
 
 T = TypeVar("T")
 
@@ -118,10 +119,12 @@ def wrap(pytree: PyTree, *, trainable: Callable[[str], bool] | None = None) -> P
             return leaf
         trains = numerics.is_inexact(leaf.dtype) and (trainable is None or trainable(path))
         cell = Param(leaf) if trains else State(leaf)
-        annotate(cell, name=path or None)
+        give_name(cell, path)
         return cell
 
-    return rebuild(pytree, to_cell)
+    wrapped = rebuild(pytree, to_cell)
+    mark_stacked_cells(wrapped)
+    return wrapped
 
 
 def check_like(values: PyTree, found: Mapping[str, Cell], name: str, remedy: str) -> None:

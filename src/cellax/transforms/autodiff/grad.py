@@ -7,6 +7,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 
 from cellax.core import numerics
+from cellax.core.checks import check_count
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
 from cellax.core.types import Args, Kwargs, PyTree
@@ -14,7 +15,8 @@ from cellax.program.skeleton import split
 from cellax.program.trace import name_of
 from cellax.transforms.autodiff.arguments import Arguments
 from cellax.transforms.autodiff.objective import Objective
-from cellax.transforms.transformed import Transformed, check_count
+from cellax.transforms.transformed import Transformed
+from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 
 P = ParamSpec("P")
@@ -149,6 +151,7 @@ class _ValueAndGrad(Transformed):
                 "Give argnums or wrt, not both. To get both kinds, put the argument in a Param."
             )
         check_count(microbatch, "microbatch")
+        warn_of_hidden_cells(wrt, "grad", Param)
         self._argnums, self._wrt = argnums, wrt
         self._options: dict[str, Any] = {"has_aux": has_aux, "microbatch": microbatch}
 

@@ -6,12 +6,13 @@ from typing import Any, ParamSpec
 import jax
 
 from cellax.core import scope
+from cellax.core.checks import check_function
 from cellax.core.types import Args, Arrays, Kwargs, PyTree
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.autodiff.arguments import Arguments
-from cellax.transforms.transformed import Transformed, check_function
+from cellax.transforms.transformed import Transformed
 
 P = ParamSpec("P")
 

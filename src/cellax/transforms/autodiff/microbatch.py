@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cellax.core.numerics import type_text
 from cellax.core.types import Arrays, Aval
 from cellax.program.discharge import discharge
 from cellax.program.trace import types_of
@@ -73,9 +74,33 @@ def split_rows(arrays: Arrays, skipped: int, microbatch: int | None) -> list[Pie
     return [Pieces(numbers, total, size, rows, batched) for numbers, size in groups if numbers]
 
 
-def widened(x: jax.Array) -> jax.Array:
-    """`x` in a dtype in which a long sum keeps its digits."""
-    return x.astype(jnp.promote_types(jnp.result_type(x, float), jnp.float32))
+def row_axis(piece: Aval, whole: Aval, pieces: Pieces, name: str) -> int | None:
+    """The axis along which a result has an entry for each row, or None if it is to be averaged."""
+    if piece.shape == whole.shape:
+        return None
+    for axis, length in enumerate(whole.shape):
+        if (
+            length == pieces.rows
+            and (*whole.shape[:axis], pieces.size, *whole.shape[axis + 1 :]) == piece.shape
+        ):
+            return axis
+    raise TypeError(
+        f"With microbatch, the aux of {name} must have a fixed shape, or an entry for "
+        f"each row. But it is {type_text(whole)} for {pieces.rows} rows, and {type_text(piece)} "
+        f"for {pieces.size}."
+    )
+
+
+def interleaved(stages: Arrays, axis: int, rows: int) -> jax.Array:
+    """A result for each row, from those of the pieces, which are stacked by their size."""
+    stages = [jnp.moveaxis(x, axis + 1, 0) for x in stages]
+    if len(stages) == 2:  # The shorter pieces get a row more, which is then cut off.
+        stages = [jnp.concatenate([stages[0], jnp.concatenate([stages[1], stages[1][:1]])], 1)]
+    return jnp.moveaxis(
+        stages[0].reshape(stages[0].shape[0] * stages[0].shape[1], *stages[0].shape[2:])[:rows],
+        0,
+        axis,
+    )
 
 
 def add_gradient(

@@ -6,17 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs, scope
 from cellax.core.kinds import Param
-from cellax.core.numerics import type_text
+from cellax.core.numerics import type_text, widened
 from cellax.core.protocol import ref_of
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, PyTree
+from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.primitives import has_control_flow
-from cellax.program.trace import Program, trace
+from cellax.program.trace import Program, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.autodiff.microbatch import Pieces, add_gradient, split_rows, widened
+from cellax.transforms.autodiff.microbatch import (
+    Pieces,
+    add_gradient,
+    interleaved,
+    row_axis,
+    split_rows,
+)
 
 
 @dataclasses.dataclass
@@ -59,16 +66,31 @@ class Objective:
                 _Stage(pieces, program, list(map(self._place, program.refs, program.uses)))
             )
         self._is_split = self._stages[0].pieces.total > 1
-        if len({tuple(map(type_text, stage.program.output_types)) for stage in self._stages}) > 1:
-            raise TypeError(
-                f"With microbatch, aux is averaged over the pieces, so {name} cannot return one "
-                "entry for each row. Return means."
-            )
+        self._row_axes = self._find_row_axes(call) if self._is_split else {}
         self._param_refs = [ref_of(param) for param in params]
         self._chosen = [
             self._places[id(ref)] for ref in self._param_refs if id(ref) in self._places
         ]
+        self.reads_a_param = any(self._uses[i] & Use.READ for i in self._chosen)
         self._chosen += range(len(self._held), len(self._held) + point_count)
+
+    def _find_row_axes(self, call: Callable[[list[jax.Array]], PyTree]) -> dict[int, int]:
+        """The outputs that have an entry for each row, with the axis of the rows."""
+        first = self._stages[0]
+        types, name = first.program.output_types, first.program.name
+        if len(types) == 1 or (first.pieces.size > 1 and not any(t.shape for t in types)):
+            return {}
+        # Only another number of rows tells their axis from one that happens to be as long.
+        try:
+            whole = trace(lambda traced, _: call(traced), types_of(self._arrays), name=name)
+        except (TypeError, ValueError):
+            if len(self._stages) > 1:
+                raise
+            return {}  # It takes only pieces of this size, so it has no result for the batch.
+        for stage in self._stages:
+            pairs = zip(stage.program.output_types, whole.output_types, strict=True)
+            axes = [row_axis(piece, aval, stage.pieces, name) for piece, aval in pairs]
+        return {i: axis for i, axis in enumerate(axes) if axis is not None}
 
     def _place(self, ref: jax.Ref, use: Use) -> int:
         place = self._places.setdefault(id(ref), len(self._held))
@@ -78,7 +100,7 @@ class Objective:
         self._uses[place] |= use
         return place
 
-    def value_and_grad(self, scale: Any = 1.0) -> tuple[Any, list[jax.Array]]:
+    def value_and_grad(self, scale: ArrayLike = 1.0) -> tuple[Any, list[jax.Array]]:
         """Runs the loss. The gradients, of `scale` times it, are the params' or the points'."""
 
         def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
@@ -110,7 +132,7 @@ class Objective:
         return value
 
     def _run(
-        self, state: list[jax.Array], arrays: Arrays, scale: Any
+        self, state: list[jax.Array], arrays: Arrays, scale: ArrayLike | None
     ) -> tuple[Arrays, Arrays, list[jax.Array]]:
         """Pure: the outputs, the gradients unless `scale` is None, and the new state."""
         chosen = [] if scale is None else self._chosen
@@ -122,31 +144,38 @@ class Objective:
 
         points = [[*state, *arrays][i] for i in chosen]
         output_types = self._stages[0].program.output_types
-        means = [widened(numerics.zeros_of(aval)) for aval in output_types]
+        averaged = [i for i in range(len(output_types)) if i not in self._row_axes]
+        means = {i: widened(numerics.zeros_of(output_types[i])) for i in averaged}
         grads = [widened(jnp.zeros_like(point)) for point in points]
+        by_stage = []
         for stage in self._stages:
 
             def body(
-                carry: PyTree, index: jax.Array, stage: _Stage = stage, state: Any = state
-            ) -> Any:
+                carry: PyTree, index: jax.Array, stage: _Stage = stage, state: Arrays = state
+            ) -> tuple[PyTree, dict[int, jax.Array]]:
                 means, grads, changes = carry
                 weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
                 seed = None if scale is None else scale * weight
                 outputs, grads, changes = self._piece(
                     stage, _changed(state, changes), piece, chosen, seed, grads
                 )
-                means = [m + weight * widened(x) for m, x in zip(means, outputs, strict=True)]
-                return (means, grads, changes), None
+                means = {i: mean + weight * widened(outputs[i]) for i, mean in means.items()}
+                return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
 
             written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
-            (means, grads, written), _ = jax.lax.scan(
+            (means, grads, written), rows = jax.lax.scan(
                 body, (means, grads, written), stage.pieces.indices()
             )
             state = _changed(state, written)
-        outputs = [
-            x.astype(t.dtype) if numerics.is_inexact(t.dtype) else x
-            for x, t in zip(means, output_types, strict=True)
-        ]
+            by_stage.append(rows)
+
+        def output(i: int, dtype: DType) -> jax.Array:
+            if i in self._row_axes:
+                stacks = [rows[i] for rows in by_stage]
+                return interleaved(stacks, self._row_axes[i], self._stages[0].pieces.rows)
+            return means[i].astype(dtype) if numerics.is_inexact(dtype) else means[i]
+
+        outputs = [output(i, aval.dtype) for i, aval in enumerate(output_types)]
         grads = [g.astype(jnp.result_type(p)) for g, p in zip(grads, points, strict=True)]
         return outputs, grads, state
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from cellax.core import numerics, refs, scope
 from cellax.core.cell import Cell
-from cellax.core.protocol import cell_like, invalidate
+from cellax.core.checks import check_count
+from cellax.core.protocol import cell_like, describe, invalidate
 from cellax.core.types import Args, Arrays, Index, Kwargs, PyTree
 from cellax.private_jax import internals
 from cellax.program.trace import Program, name_of, trace
@@ -21,7 +22,6 @@ from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.maps.outputs import Results
 from cellax.transforms.maps.vmap import Map
-from cellax.transforms.transformed import check_count
 
 _FETCH_ROWS, _FETCH_BYTES = 64, 2**22
 
@@ -99,7 +99,8 @@ class _Lmap(Map):
         return results.finish()
 
     def _batchable(self, members: Members) -> Program | None:
-        if self._size == 1:
+        # JAX would wrap integers that a loop over NumPy's rows keeps whole.
+        if self._size == 1 or any(map(numerics.would_wrap, members.arrays)):
             return None
         try:
             program = trace_member(self._fn, members)
@@ -157,8 +158,14 @@ class _Lmap(Map):
         finally:
             for cell, (whole, at), old in zip(stand_ins, places, before, strict=True):
                 # An unchanged row is left alone: the function may have written the whole cell.
-                if not numerics.same_bits(old, cell.get()):
-                    whole[at] = cell.get()
+                if numerics.same_bits(old, cell.get()):
+                    continue
+                if not numerics.same_bits(old, whole[at]):
+                    raise ValueError(
+                        f"{name_of(self._fn)} writes {describe(whole)} both one member at a time "
+                        "and whole, and one write would undo the other. Write it one way."
+                    )
+                whole[at] = cell.get()
 
     def _traced(self, members: Members, index: int, rows: list[jax.Array]) -> Any:
         """Under a trace there are no values to compare, so the boundary tells what is written."""

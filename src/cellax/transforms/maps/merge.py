@@ -27,7 +27,9 @@ class SharedWrite:
         merge = None if cell is None else traits(cell).merge
         if use & Use.CHANGE == Use.DRAW:
             self.rule = Rule.KEYS
-        elif merge == "sum" and use & Use.WRITE:
+        elif replicas and is_copied_whole(ref, use):
+            self.rule = Rule.SAME
+        elif merge == "sum" and use & (Use.WRITE | Use.COPY):
             raise SharedWriteError(
                 f'{self._name} has merge="sum", so the {members} may only add to it. '
                 "Write cell.addupdate(x), not cell[...] = x or cell[...] += x."
@@ -47,25 +49,33 @@ class SharedWrite:
     def seen(self, old: jax.Array, index: jax.Array) -> jax.Array:
         if self.rule is Rule.KEYS:
             return _on_each(lambda key: jax.random.fold_in(jax.random.split(key)[1], index), old)
+        return self._start(old)
+
+    def _start(self, old: jax.Array) -> jax.Array:
+        if not self._adds_blindly:
+            return old
         # From zero, small additions to a large total keep their digits.
-        return jnp.zeros_like(old) if self._adds_blindly else old
+        if not self._use & Use.CHECK:
+            return jnp.zeros_like(old)
+        # But a verdict must see any total that a finite addition could make overflow.
+        info = jnp.finfo(old.dtype)
+        return jnp.where(abs(old) < float(info.max) * float(info.eps) / 4, 0, old)
 
     def share(self, old: jax.Array, new: jax.Array) -> jax.Array | None:
         """One member's part of a total over the members. None for rules that need no total."""
         if self.rule in (Rule.KEYS, Rule.SAME):
             return None
+        start = self._start(old)
         if not numerics.is_inexact(old.dtype):
-            change = new if self._adds_blindly else new - old
+            change = new - start
             # The change of an unsigned cell may be negative.
-            return (
-                change
-                if self.rule is Rule.SUM
-                else change.astype(f"int{8 * old.dtype.itemsize}").astype(float)
-            )
-        new = new.astype(jnp.promote_types(new.dtype, jnp.float32))
-        if self.rule is Rule.MEAN or self._adds_blindly:
-            return new
-        return jnp.where(new == old, 0, new - old)
+            signed = change.astype(f"int{8 * old.dtype.itemsize}")
+            return change if self.rule is Rule.SUM else signed.astype(float)
+        start, new = numerics.widened(start), numerics.widened(new)
+        if self.rule is Rule.MEAN:
+            # The mean of equal values need not be that value, so count who changed each entry.
+            return jnp.stack([new, (new != start).astype(new.dtype)])
+        return jnp.where(new == start, 0, new - start)
 
     def merged(self, old: jax.Array, total: jax.Array, count: int) -> jax.Array:
         if self.rule is Rule.KEYS:
@@ -73,9 +83,9 @@ class SharedWrite:
         if self.rule is Rule.SAME:
             return total
         if self.rule is Rule.SUM:
-            return (old + total).astype(old.dtype)
+            return (old.astype(total.dtype) + total).astype(old.dtype)
         if numerics.is_inexact(old.dtype):
-            return (total / count).astype(old.dtype)
+            return jnp.where(total[1] == 0, old, (total[0] / count).astype(old.dtype))
         return old + jnp.round(total / count).astype(int).astype(old.dtype)
 
     @property
@@ -86,6 +96,12 @@ class SharedWrite:
     @property
     def _adds_blindly(self) -> bool:
         return self.rule is Rule.SUM and not self._use & Use.READ
+
+
+def is_copied_whole(ref: jax.Ref, use: Use) -> bool:
+    """Whether it is a sum that is only set to follow another, as in the update of a slow copy."""
+    cell = cell_of(ref)
+    return use & Use.CHANGE == Use.COPY and cell is not None and traits(cell).merge == "sum"
 
 
 def _on_each(change: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:

@@ -67,7 +67,7 @@ class _Constant:
 
 
 class _Column:
-    """One result of all elements. It is a NumPy array if theirs are, and else one of JAX."""
+    """One result of all elements. It is a NumPy array if theirs are, or if JAX would wrap it."""
 
     def __init__(self, first: Any, axis: int, count: int, is_batch: bool) -> None:
         self.is_numpy, self.is_batch = isinstance(first, np.ndarray | np.generic), is_batch
@@ -103,4 +103,8 @@ class _Column:
     def finish(self) -> Any:
         if self.pieces is not None:
             return jnp.concatenate(self.pieces, self.axis)
-        return self.output if self.is_numpy else jax.device_put(self.output)
+        return (
+            self.output
+            if self.is_numpy or numerics.would_wrap(self.output)
+            else jax.device_put(self.output)
+        )

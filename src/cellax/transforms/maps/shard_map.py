@@ -19,7 +19,7 @@ from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.loops.members import whole_state
 from cellax.transforms.maps.axes import leaf_axes
-from cellax.transforms.maps.merge import Rule, SharedWrite
+from cellax.transforms.maps.merge import Rule, SharedWrite, is_copied_whole
 from cellax.transforms.transformed import Transformed
 from cellax.trees.copying import substitute
 from cellax.trees.stack import unwrap
@@ -62,13 +62,14 @@ class _ShardMap(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self._fn, args, kwargs, self._in_specs, self._options)
         program = call.trace()
-        # A cell that is only read is the same on all devices, whatever its `merge`.
-        only_read = {
+        # A cell that is only read, or copied into, is the same on all devices, despite its `merge`.
+        uniform = {
             cell_of(ref)
             for ref, use in zip(program.refs, program.uses, strict=False)
-            if not use & Use.CHANGE and placement.varying_axes(jax.typeof(ref).inner_aval)
+            if (not use & Use.CHANGE or is_copied_whole(ref, use))
+            and placement.varying_axes(jax.typeof(ref).inner_aval)
         }
-        return call.run(call.trace(frozenset(only_read)) if only_read else program, self._out_specs)
+        return call.run(call.trace(frozenset(uniform)) if uniform else program, self._out_specs)
 
 
 class _Call:
@@ -160,7 +161,7 @@ class _Call:
         ]
         return jax.sharding.reshard(value, sharding.update(spec=jax.P(*entries)))
 
-    def trace(self, only_read: Set[Cell | None] = frozenset()) -> Program:
+    def trace(self, uniform: Set[Cell | None] = frozenset()) -> Program:
         programs = []
 
         def call(arrays: list[jax.Array], stand_ins: list[Cell]) -> Any:
@@ -178,7 +179,7 @@ class _Call:
         def varying(cell: Cell) -> tuple[Hashable, ...]:
             return (
                 self.axes
-                if self.options["check_vma"] and traits(cell).may_differ and cell not in only_read
+                if self.options["check_vma"] and traits(cell).may_differ and cell not in uniform
                 else ()
             )
 
@@ -192,7 +193,7 @@ class _Call:
                 )
                 for cell, block in zip(self.cell_specs, blocks, strict=False)
             ]
-            with scope.on_another_mesh(varying):
+            with scope.on_another_mesh(varying, frozenset(map(id, uniform)) or None):
                 types = types_of(blocks[len(stand_ins) :])
                 programs.append(trace(call, types, stand_ins, name_of(self.fn)))
 

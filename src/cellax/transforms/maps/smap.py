@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from cellax.core import numerics
+from cellax.core.checks import check_count
 from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.trace import Program
 from cellax.runtime.budget import Planner, parse_size
@@ -16,7 +17,6 @@ from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.maps.axes import members_of_call, with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.maps.vmap import Map
-from cellax.transforms.transformed import check_count
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,6 +86,26 @@ class _Smap(Map):
         return call.run(loop.of_size(program, size), compiled=True)
 
 
+class _Sum(NamedTuple):
+    """A running sum that keeps what rounding cuts from it, so that a long one does not drift."""
+
+    total: Any  # None for a write that needs no total.
+    cut: jax.Array | None
+
+    @classmethod
+    def of(cls, zeros: jax.Array | None, is_summed: bool) -> "_Sum":
+        rounds = is_summed and zeros is not None and numerics.is_inexact(zeros.dtype)
+        return cls(zeros, zeros if rounds else None)
+
+    def plus(self, x: jax.Array | None) -> "_Sum":
+        if x is None or self.cut is None:
+            return self if x is None else _Sum(self.total + x, None)
+        step = x + self.cut
+        total = self.total + step
+        cut = jax.lax.stop_gradient(step - (total - self.total))
+        return _Sum(total, jnp.where(jnp.isfinite(cut), cut, 0))
+
+
 class _Loop:
     def __init__(
         self, call: MappedCall, unroll: int | bool, reduce: str | None, remat: bool
@@ -137,10 +157,10 @@ class _Loop:
         ) -> Any:
             (folded, totals), blocks = block(start, size, read, old)
             kept = [
-                x if call.out_axes[i] is None else total + x
+                _Sum(x, None) if call.out_axes[i] is None else total.plus(x)
                 for i, total, x in zip(self.carried, carry[0], folded, strict=True)
             ]
-            return (kept, jax.tree.map(jnp.add, carry[1], totals)), blocks
+            return (kept, list(map(_Sum.plus, carry[1], totals))), blocks
 
         def first_carry(start: jax.Array) -> Any:
             return block(
@@ -152,15 +172,22 @@ class _Loop:
             if self.carried or call.shared_writes
             else ([], [])
         )
+        sums = (
+            [
+                _Sum.of(x, call.out_axes[i] is not None)
+                for i, x in zip(self.carried, zeros[0], strict=True)
+            ],
+            [_Sum.of(x, True) for x in zeros[1]],
+        )
         axes: Any = [call.out_axes[i] for i in self.filled]
         types = [
             numerics.with_axis(program.output_types[i], axis, count)
             for i, axis in zip(self.filled, axes, strict=True)
         ]
         # The smaller block goes first: the loop then depends on it, and reuses its memory.
-        (folded, totals), rewritten, filled = run_in_blocks(
+        sums, rewritten, filled = run_in_blocks(
             step,
-            zeros,
+            sums,
             rows(only_read),
             rows(call.rewritten),
             Rows([numerics.zeros_of(t) for t in types], axes),
@@ -170,6 +197,7 @@ class _Loop:
             remat=self.remat,
             unroll=self.unroll,
         )
+        folded, totals = ([each.total for each in part] for part in sums)
         filled = [with_axis_on(x, axis, spread) for x, axis in zip(filled, axes, strict=True)]
         rewritten = [
             with_axis_on(x, call.in_axes[i], spread)
@@ -206,7 +234,7 @@ class _Loop:
         if not self.reduce or self.call.out_axes[i] is None:
             return x
         if self.reduce == "mean" or numerics.is_inexact(x.dtype):
-            x = x.astype(jnp.promote_types(self._result_dtype(i), jnp.float32))
+            x = numerics.widened(x.astype(self._result_dtype(i)))
         return x.sum(self.call.out_axes[i])
 
     def _finished(self, i: int, x: jax.Array) -> jax.Array:

@@ -1,0 +1,86 @@
+"""The traces that `jit` keeps, and for how long."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+from cellax.core import numerics
+from cellax.core.types import Arrays, PyTree
+from cellax.private_jax import internals
+from cellax.program.skeleton import Skeleton
+from cellax.program.trace import Program
+from cellax.runtime.executable import Executable
+from cellax.runtime.run import Pure, run
+
+
+class CachedTrace:
+    """One trace of a function, ready to run eagerly or under another trace."""
+
+    def __init__(self, program: Program, donate: bool) -> None:
+        self.program, self.donate = program, donate
+        self.executable: Executable | None = None
+        self.forget: Callable[..., object] = lambda: None
+        self._watchers: list[object] = []
+        outputs = program.outputs
+        self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
+
+    def run(self, arrays: Arrays) -> list[jax.Array]:
+        if not internals.is_eager():
+            return run(self.program.refs, self.program.uses, self._staged, arrays)
+        if self.executable is None:
+            self.executable = Executable(self.program, arrays, donate=self.donate)
+        return self.executable(arrays)
+
+    @functools.cached_property
+    def _staged(self) -> Pure:
+        """The program as one equation, which an enclosing trace lowers once for all its calls."""
+        call: Any = functools.partial(Program.__call__, self.program)
+        call.__name__ = self.program.name
+        return jax.jit(call)
+
+    def keep(self, table: dict[Hashable, Any], key: Hashable, by_identity: list[object]) -> None:
+        """Stays in `table` for as long as all the objects live whose `id` is in the key."""
+        if any(map(numerics.is_traced, (*self.program.refs, *self.program.consts))):
+            return  # It holds an enclosing trace's values, so it is good for this call alone.
+        self.forget = lambda _=None: table.pop(key, None)
+        weak: dict[int, _Weak] = {}
+        for value in by_identity:
+            try:
+                weak[id(value)] = _Weak(value, self.forget)
+            except TypeError:
+                self._watchers.append(value)  # So that no other object gets its `id`.
+        self._watchers += weak.values()
+        outputs = self.program.outputs
+        if any(id(leaf) in weak for leaf in outputs.leaves):
+            # An argument that is also a result must not be kept alive by that.
+            outputs = outputs._replace(leaves=[weak.get(id(x), x) for x in outputs.leaves])
+            self.program.outputs = outputs
+            self.rebuild = functools.partial(_fill_with_arguments, outputs)
+        table[key] = self
+
+
+class _Weak(weakref.ref[object]):
+    """Told apart from any weak reference that the function itself returns."""
+
+
+def _fill_with_arguments(outputs: Skeleton, arrays: Iterable[jax.Array]) -> PyTree:
+    leaves = [x() if isinstance(x, _Weak) else x for x in outputs.leaves]
+    return outputs._replace(leaves=leaves).fill(arrays)
+
+
+class History:
+    """The traces of one function, wherever they are stored, since JAX's caches were cleared."""
+
+    def __init__(self) -> None:
+        self.traces = weakref.WeakSet[CachedTrace]()
+        self.count = 0
+        self.last_summary: dict[str, str] = {}
+        internals.on_clear_caches(self)
+
+    def cache_clear(self) -> None:
+        for cached in list(self.traces):
+            cached.forget()
+        self.count = 0

@@ -1,0 +1,1 @@
+"""Random sequences of calls, on which `cx.jit` must do what `jax.jit` does."""

@@ -1,0 +1,32 @@
+"""The seeded choices of one life."""
+
+import random
+
+import numpy as np
+
+
+class Chance(random.Random):
+    """Picks from tables, but for the names in `without`. Arrays come from a stream of their own."""
+
+    def __init__(self, seed, without):
+        super().__init__(seed)
+        self.without, self.numbers = set(without), np.random.default_rng(seed)
+
+    def allowed(self, table):
+        return {name: entry for name, entry in table.items() if name not in self.without}
+
+    def pick(self, table):
+        return self.choice(list(self.allowed(table).items()))
+
+    def repeated(self, seed):
+        """Those of one seed make the same choices but other arrays, as a stack's members must."""
+        twin = Chance(seed, self.without)
+        twin.numbers = self.numbers
+        return twin
+
+    def array(self, shape, dtype):
+        if np.dtype(dtype).kind in "biu":
+            return np.asarray(
+                self.numbers.integers(0, 2 if dtype == np.bool_ else 100, shape), dtype
+            )
+        return np.asarray(self.numbers.normal(size=shape), dtype)

@@ -1,0 +1,67 @@
+"""What a user would write for any tree: a loss that visits every cell, and a training step."""
+
+import jax
+import jax.numpy as jnp
+
+import cellax as cx
+from life.training import CURVATURE
+
+
+def children(node):
+    if isinstance(node, dict):
+        return node
+    if isinstance(node, cx.Module):
+        return {name: child for name, child in vars(node).items() if not name.startswith("_")}
+    if isinstance(node, tuple):
+        return node._asdict()
+    return {str(i): child for i, child in enumerate(node)}
+
+
+def at(node, *names):
+    for name in names:
+        node = getattr(node, name) if isinstance(node, cx.Module) else children(node)[name]
+    return node
+
+
+def is_key(value):
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def loss(node, x):
+    if isinstance(node, cx.Param):
+        return CURVATURE / 2 * jnp.sum((node[...].astype(jnp.float32) - x) ** 2)
+    if isinstance(node, cx.Cell):
+        _advance(node)
+        return 0.0
+    if isinstance(node, cx.Stack):
+        return cx.scan(lambda total, member: (total + loss(member, x), None), 0 * x, node)[0]
+    return sum(loss(child, x) for child in children(node).values())
+
+
+def _advance(cell):
+    if isinstance(cell, cx.Rng):
+        cell()
+    elif cell.dtype == bool:
+        cell[...] = ~cell[...]
+    elif not is_key(cell):
+        cell.addupdate(1)
+
+
+def step(tree, x):
+    parts = children(tree)
+    if "optimizer" in parts:
+        value = parts["optimizer"].minimize(loss, parts["model"], x)
+    else:
+        value = loss(parts["model"], x)
+    if "slow" in parts:
+        parts["slow"].update()
+    return value
+
+
+# All trees share these, so a trace that serves the wrong copy shows.
+atomic_step = cx.jit(cx.atomic(step))
+STEPS = {
+    "eager step": step,
+    "jitted step": cx.jit(step),
+    "atomic step": lambda tree, x: atomic_step(tree, x)[0],
+}

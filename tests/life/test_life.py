@@ -1,0 +1,41 @@
+"""Random lives of a model against the reference. CELLAX_SOAK multiplies the long share."""
+
+import ast
+import os
+from pathlib import Path
+
+import pytest
+
+import cellax as cx
+from life import living
+
+QUICK = 8
+LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
+
+
+@pytest.mark.parametrize("seed", range(QUICK + LONG))
+def test_a_random_life(seed, record_property):
+    done = living.run(seed)
+    record_property("operations", dict(done))
+    assert done.keys() <= living.OPERATIONS.keys()
+
+
+def test_a_failure_tells_the_history(monkeypatch):
+    monkeypatch.setattr(cx, "write", lambda tree, values: None)
+    others = {*living.OPERATIONS, "stack", "stack of stacks"} - {"write"}
+    with pytest.raises(AssertionError, match=r"(?s)run\(0, .*\nwrite\n.*the value of model\."):
+        living.run(0, without=others)
+
+
+def test_only_known_names_can_be_left_out():
+    with pytest.raises(ValueError, match="stakc"):
+        living.run(0, without=["stakc"])
+
+
+@pytest.mark.parametrize("name", ["reference.py", "training.py"])
+def test_the_reference_is_independent(name):
+    nodes = list(ast.walk(ast.parse(Path(__file__).with_name(name).read_text())))
+    imported = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    ours = {module for module in imported if module.startswith(("cellax", "life", "support"))}
+    assert ours <= {"life.reference"}
