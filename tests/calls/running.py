@@ -19,7 +19,6 @@ from calls.reference import Reference
 from calls.sequences import first_call, next_call
 
 CALLS = 10
-CLEARING_RETRACES = False  # Whether `jax.clear_caches()` drops the traces of `cx.jit` too.
 _names = (f"step_{number}" for number in itertools.count())
 
 
@@ -58,7 +57,7 @@ class Session:
 
     def clear_caches(self):
         jax.clear_caches()
-        self.offset += CLEARING_RETRACES
+        self.offset += 1
 
     def call_ours(self, call, x):
         model = self.models[call.model]

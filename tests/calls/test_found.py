@@ -11,7 +11,7 @@ import cellax as cx
 from calls.arguments import COLUMN_MAJOR, sharding_of
 from calls.running import is_live, run
 from calls.settings import configured
-from cellax.core import private_jax
+from cellax.private_jax import direct_call, internals
 
 VALUES = np.arange(12, dtype="float32").reshape(4, 3)
 
@@ -106,7 +106,7 @@ def search_from(seed):
 
 
 def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
-    fits = private_jax.DirectCall.fits
+    fits = direct_call.DirectCall.fits
 
     def fits_in_any_layout(self, arrays, first):
         for i, array in enumerate(arrays, first):
@@ -114,12 +114,12 @@ def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
                 self._layouts[i] = array._pjrt_layout
         return fits(self, arrays, first)
 
-    monkeypatch.setattr(private_jax.DirectCall, "fits", fits_in_any_layout)
+    monkeypatch.setattr(direct_call.DirectCall, "fits", fits_in_any_layout)
     with pytest.raises(AssertionError, match="Mismatched elements"):
         search_from(19)
 
 
 def test_the_search_finds_an_executable_that_is_shared_between_devices(monkeypatch):
-    monkeypatch.setattr(private_jax, "inner_places", lambda traced, lowered: ())
+    monkeypatch.setattr(internals, "inner_places", lambda traced, lowered: ())
     with pytest.raises(AssertionError, match="the result has parts"):
         search_from(27)

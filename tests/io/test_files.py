@@ -299,7 +299,7 @@ def test_a_wrong_argument_is_named(path):
     with pytest.raises(KeyError, match=r"in rename\('w'\)"):
         cx.load(path, {"w": w}, rename={}.__getitem__)
     for flag, value in ("cast", jnp.bfloat16), ("strict", "no"):
-        with pytest.warns(UserWarning, match=f"{flag} takes True or False") as seen:
+        with pytest.warns(cx.CellWarning, match=f"{flag} takes True or False") as seen:
             cx.load(path, {"w": w}, **{flag: value})
         assert seen[0].filename == __file__
 
@@ -444,10 +444,10 @@ def test_a_damaged_note_is_found_before_anything_is_written(path, note, array):
 def test_a_cast_that_overflows_warns_before_anything_is_written(path, dtype):
     foreign(path, {"a": np.float32(1), "b": np.float32(1e6)})
     tree = {"a": cx.Param(0.0), "b": cx.Param(np.zeros((), dtype))}
-    with pytest.raises(RuntimeWarning, match="'b' holds values that overflow"):
+    with pytest.raises(cx.CellWarning, match="'b' holds values that overflow"):
         cx.load(path, tree, cast=True)
     assert tree["a"][...] == 0
-    with pytest.warns(RuntimeWarning, match="overflow"):
+    with pytest.warns(cx.CellWarning, match="overflow"):
         cx.load(path, tree, cast=True)
     assert tree["a"][...] == 1
 
@@ -493,7 +493,6 @@ def test_wide_cells_are_saved_whole_outside_x64(path):
         assert list(bytes_of(target).values()) == [value.tobytes() for value in WIDE]
 
 
-@pytest.mark.xfail(reason="refs.placed_copy narrows a NumPy value outside x64.")
 def test_wide_cells_are_loaded_whole_outside_x64(path):
     with jax.enable_x64(True):
         target = cx.wrap([0 * value for value in WIDE])
