@@ -9,6 +9,7 @@ from oracle import reference
 BLOCKS = [
     *["jit", "checkpoint", "scan", "scan of a stack", "atomic", "atomic", "grad", "grad"],
     *["jax.jit", "jax.checkpoint", "lax.scan", "lax.while", "lax.cond", "lax.cond", "jax.grad"],
+    *["jvp", "vjp", "jacfwd", "jacrev", "hessian"],
     *reference.MAPS,
 ]
 OUTERMOST = ["eager", "grad", "jit", "jax.jit"]
@@ -20,7 +21,7 @@ class Place(NamedTuple):
     depth: int = reference.DEPTH
     writable: tuple = (*reference.SHARED, "own", "rng")
     in_map: bool = False
-    in_grad: bool = False
+    derivatives: tuple = ()
     in_ours: bool = False
     # JAX's own transforms since the last of ours. They cannot take a cell through every branch.
     bare: tuple = ()
@@ -28,28 +29,31 @@ class Place(NamedTuple):
 
     def allowed(self, kind):
         """The block, or the nearest one that may stand here."""
-        if self.in_grad:  # JAX has no reverse `while`, and differences of differences are rough.
-            kind = {"lax.while": "lax.scan", "grad": "aux", "jax.grad": "jax.aux"}.get(kind, kind)
-        if "jax.vmap" in self.bare or {"jax.aux", "jax.grad"} & set(self.bare[:-1]):
+        if self.derivatives and kind in reference.DERIVATIVES:
+            return f"{kind} unused"
+        if kind == "lax.while" and set(self.derivatives) - set(reference.FORWARD):
+            kind = "lax.scan"  # JAX has no reverse `while`.
+        if "jax.vmap" in self.bare or "jax.grad" in self.bare[:-1]:
             kind = {"lax.while": "scan", "lax.cond": "atomic"}.get(kind, kind)
         return "while on a cell" if kind == "lax.while" and self.in_ours else kind
 
     def inside(self, kind):
-        writable, is_map = self.writable, kind.split()[0] in ("vmap", "smap")
+        transform = kind.split()[0]
+        writable, is_map = self.writable, transform in ("vmap", "smap")
         if is_map and not self.careless:
             writable = tuple(name for name in writable if name in ("total", "mean", "rng"))
         if kind.endswith("stack"):
             writable = (*(n for n in writable if n != "own"), *["own"] * ("cell" in self.writable))
-        if kind in ("jax.grad", "jax.aux"):
+        if transform == "jax.grad":
             writable = tuple(name for name in writable if name in (*reference.STATES, "rng"))
         is_ours = not kind.startswith(("jax.", "lax.", "while", "lmap", "eager"))
         return self._replace(
             depth=self.depth - 1,
             writable=() if kind == "jax.vmap" else writable,
             in_map=self.in_map or (is_map and not self.careless),
-            in_grad=self.in_grad or kind.endswith("grad") or kind.endswith("aux"),
+            derivatives=self.derivatives + (transform,) * (transform in reference.DERIVATIVES),
             in_ours=self.in_ours or is_ours,
-            bare=() if is_ours else (*self.bare, kind),
+            bare=() if is_ours else (*self.bare, transform),
         )
 
 

@@ -32,6 +32,7 @@ INDICES = {
     "computed": np.array(0),  # Stands for a row that depends on the vector.
 }
 THRESHOLD = 0.123
+DIRECTION = np.array([0.5, -1.0, 0.25])  # The tangent or cotangent.
 
 
 def ramp(shape):
@@ -53,7 +54,7 @@ class Refused(Exception):
 
 
 class World:
-    """The cells' values. With a `tape` to replay, writes that stop the gradient repeat it."""
+    """The cells' values. With a `tape` to replay, choices and stopped gradients repeat it."""
 
     def __init__(self, tape=None):
         names = [*SHARED, *itertools.product(range(DEPTH), range(MEMBERS))]
@@ -89,6 +90,12 @@ def slopes(f, x, step=1e-5):
     return np.array([(f(x + e) - f(x - e)) / (2 * step) for e in steps])
 
 
+def curvature(f, x, step=1e-4):
+    """The Hessian times `DIRECTION`."""
+    ahead, behind = (slopes(f, x + sign * step * DIRECTION, step) for sign in (1, -1))
+    return (ahead - behind) / (2 * step)
+
+
 def writes(program):
     """The (access, cell) pairs that change something, whether or not their branch is taken."""
     for kind, *details in program:
@@ -113,7 +120,9 @@ def check_maps(program):
 
 def _access(kind, world, x, name, index_name):
     cell = world.cells[world.own if name == "own" else name]
-    index = int(x[0] > THRESHOLD) if index_name == "computed" else INDICES[index_name]
+    index = (
+        int(world.constant(x[0] > THRESHOLD)) if index_name == "computed" else INDICES[index_name]
+    )
     # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
     old = world.constant(cell[-1:].copy()) if index_name == "outside" else np.array(cell[index])
     if kind != "get" and index_name != "outside":
@@ -155,30 +164,33 @@ def _over_members(kind, world, x, option, body):
 
 
 def _cond(kind, world, x, option, body):
-    return run(body, world, x) if x[option] > THRESHOLD else -x
+    return run(body, world, x) if world.constant(x[option] > THRESHOLD) else -x
 
 
 def _atomic(kind, world, x, option, body):
     before = world.fork().cells
     x = run(body, world, x)
     finite = all(np.isfinite(world.cells[n][np.isfinite(old)]).all() for n, old in before.items())
-    if not (x[0] > THRESHOLD if option == 1 else finite):
+    if not (world.constant(x[0] > THRESHOLD) if option == 1 else finite):
         world.cells = before | {"kept": world.cells["kept"]}
     return x
 
 
-def _grad(kind, world, x, option, body):
+def _derivative(kind, world, x, option, body):
     start, first = world.fork(), len(world.tape)
     y = run(body, world, x)
-    if kind.endswith("aux"):
+    if kind.endswith("unused"):
         return y
 
     def value(x):
         again = start.fork()
         again.tape, again.replayed = [], world.tape[first:]
-        return run(body, again, x).sum()
+        return run(body, again, x)
 
-    return y + 0.1 * slopes(value, x)
+    if kind == "hessian":
+        return y + 0.1 * curvature(lambda x: value(x) @ DIRECTION, x)
+    jacobian = slopes(value, x).T
+    return y + 0.1 * (jacobian @ DIRECTION if kind in FORWARD else DIRECTION @ jacobian)
 
 
 def _map(kind, world, x, option, body):
@@ -202,11 +214,15 @@ def _map(kind, world, x, option, body):
 
 
 MAPS = ["vmap", "smap", "lmap", "vmap of a stack", "smap of a stack", "lmap of a stack", "jax.vmap"]
+FORWARD = ["jvp", "jacfwd"]
+DERIVATIVES = [*FORWARD, "grad", "jax.grad", "vjp", "jacrev", "hessian"]
+# Differences of differences are rough, so within a derivative we keep only the value of another.
+UNUSED = [f"{kind} unused" for kind in DERIVATIVES]
 STATEMENTS = {
     **dict.fromkeys(ACCESSES, _access),
     **dict.fromkeys(["jit", "jax.jit", "checkpoint", "jax.checkpoint"], _plain),
     **dict.fromkeys(["scan", "lax.scan", "lax.while", "while on a cell"], _loop),
-    **dict.fromkeys(["grad", "aux", "jax.grad", "jax.aux"], _grad),
+    **dict.fromkeys([*DERIVATIVES, *UNUSED], _derivative),
     **dict.fromkeys(MAPS, _map),
     "scan of a stack": _over_members,
     "spoil": _spoil,

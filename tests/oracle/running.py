@@ -12,7 +12,7 @@ from jax.extend.random import define_prng_impl
 import cellax as cx
 from cellax.core.refs import SharedWriteError
 from oracle import reference, stepping
-from oracle.reference import INDICES, MEMBERS, THRESHOLD, ramp, scrambled
+from oracle.reference import DIRECTION, INDICES, MEMBERS, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
 WRAPPERS = {
@@ -99,13 +99,44 @@ class Runner:
             return lax.cond(x[option] > THRESHOLD, f, jnp.negative, x)
         if kind == "atomic":
             return cx.atomic(f, check=(lambda y: y[0] > THRESHOLD) if option == 1 else None)(x)[0]
-        if kind.endswith(("grad", "aux")):
-            grad = jax.grad if kind.startswith("jax.") else cx.grad
-            slope, y = grad(lambda x: ((y := f(x)).sum(), y), has_aux=True)(x)
-            return y if kind.endswith("aux") else y + 0.1 * slope
+        if kind.split()[0] in reference.DERIVATIVES:
+            y, slope = derivative(kind.split()[0], option, f, x)
+            return y if kind.endswith("unused") else y + 0.1 * slope
         smap = functools.partial(cx.smap, batch_size=1 + option, remat=option == 1)
         mapper = {"vmap": cx.vmap, "jax.vmap": jax.vmap, "lmap": cx.lmap, "smap": smap}[kind]
         return ramp((MEMBERS,)) @ mapper(f)(np.array([[1], [0.5], [-1]]) * x[None], stack)
+
+
+def derivative(kind, option, f, x):
+    """`f(x)`, and a derivative along `DIRECTION`, both from one call."""
+
+    def twice(x):
+        y = f(x)
+        return y, y
+
+    def scalar(x):
+        y = f(x)
+        return y @ DIRECTION, y
+
+    if kind == "jvp":
+        y, slope, *aux = cx.jvp(twice if option else f, (x,), (DIRECTION,), has_aux=option > 0)
+        return aux[0] if option == 2 else y, slope
+    if kind == "vjp":
+        y, pullback, *aux = cx.vjp(twice if option else f, x, has_aux=option > 0)
+        # Calling it again must repeat no write.
+        slopes = [pullback(DIRECTION)[0] for _ in range(1 + (option == 1))]
+        return aux[0] if option == 2 else y, slopes[-1]
+    if kind == "jacfwd":
+        jacobian, y = cx.jacfwd(twice, has_aux=True)(x)
+        return y, jacobian @ DIRECTION
+    if kind == "jacrev":
+        jacobian, y = cx.jacrev(twice, has_aux=True)(x)
+        return y, DIRECTION @ jacobian
+    if kind == "hessian":
+        hessian, y = cx.hessian(scalar, has_aux=True)(x)
+        return y, hessian @ DIRECTION
+    slope, y = (cx.grad if kind == "grad" else jax.grad)(scalar, has_aux=True)(x)
+    return y, slope
 
 
 def access(kind, cell, index_name, x):

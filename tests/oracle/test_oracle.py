@@ -5,10 +5,10 @@ import os
 
 import hypothesis
 import pytest
-from oracle import programs, running
 
 from cellax.core import refs
 from cellax.program import trace
+from oracle import programs, running
 
 COUNT = int(os.environ.get("CELLAX_PROGRAMS", "200"))
 SEEDS = range(max(2, COUNT // 500))
