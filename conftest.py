@@ -37,9 +37,14 @@ def _quick_collections():
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Adds up the outcomes of the random programs, over all workers."""
-    outcomes = collections.Counter()
+    """Counts the different random programs that passed, over all workers."""
+    digests = collections.defaultdict(set)
     for report in terminalreporter.getreports("passed"):
-        outcomes.update(dict(report.user_properties).get("programs", {}))
-    if outcomes:
-        terminalreporter.write_line(f"Random programs on JAX {jax.__version__}: {dict(outcomes)}")
+        for outcome, programs in dict(report.user_properties).get("programs", {}).items():
+            digests[outcome].update(programs)
+    if digests:
+        total = len(set().union(*digests.values()))
+        counts = ", ".join(f"{len(digests[outcome]):,} {outcome}" for outcome in sorted(digests))
+        terminalreporter.write_line(
+            f"Random programs on JAX {jax.__version__}: {total:,} different ones ({counts})"
+        )

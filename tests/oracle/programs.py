@@ -1,92 +1,202 @@
 """Generates the programs that the contract allows, and a few that it refuses."""
 
+import hashlib
+import itertools
+import random
 from typing import NamedTuple
 
-from hypothesis import strategies as st
-
 from oracle import reference
+from oracle.reference import is_block, transform_of
 
-BLOCKS = [
-    *["jit", "checkpoint", "scan", "scan of a stack", "atomic", "atomic", "grad", "grad"],
-    *["jax.jit", "jax.checkpoint", "lax.scan", "lax.while", "lax.cond", "lax.cond", "jax.grad"],
-    *["jvp", "vjp", "jacfwd", "jacrev", "hessian"],
-    *reference.MAPS,
+OUTERMOST = {"eager": 3, "jit": 3, "jax.jit": 3, "grad": 3, "microbatch": 1}
+# How often each block is drawn, where it may stand.
+BLOCKS = {
+    **dict.fromkeys([*reference.WRAPPERS, "scan", "scan of a stack", "lax.scan"], 2),
+    **dict.fromkeys(["lax.while", "while on a cell"], 1),
+    **dict.fromkeys(["atomic", "lax.cond"], 4),
+    **dict.fromkeys([*reference.DERIVATIVES, *reference.UNUSED, *reference.MAPS], 1),
+    **dict.fromkeys(["vmap", "vmap of a stack", "grad", "jax.grad", "microbatch"], 2),
+    **dict.fromkeys(["shard_map", "shard_map of a stack"], 8),
+    "shard_map of replicas": 4,
+}
+# The other blocks ignore their option. It is 0 there, so that equal programs look equal.
+WITH_OPTIONS = [
+    *["scan", "lax.scan", "lax.while", "while", "lax.cond", "atomic"],
+    *["smap", "jvp", "vjp", "microbatch"],
 ]
-OUTERMOST = ["eager", "grad", "jit", "jax.jit"]
+LOOPS = {"scan", "lax.scan", "smap", "microbatch"}
+VECTORISED = {"vmap", "smap", "jax.vmap"}
+MERGED = ("total", "mean", "rng")
+DIFFERENTIABLE = ("param", "cell", "own")
 
 
 class Place(NamedTuple):
     """What the blocks around a statement allow there."""
 
-    depth: int = reference.DEPTH
-    writable: tuple = (*reference.SHARED, "own", "rng")
-    in_map: bool = False
-    derivatives: tuple = ()
-    in_ours: bool = False
-    # JAX's own transforms since the last of ours. They cannot take a cell through every branch.
-    bare: tuple = ()
+    has_devices: bool = False  # For a `shard_map`, which uses them all.
     careless: bool = False  # It may write anything in a map.
-
-    def allowed(self, kind):
-        """The block, or the nearest one that may stand here."""
-        if self.derivatives and kind in reference.DERIVATIVES:
-            return f"{kind} unused"
-        if kind == "lax.while" and set(self.derivatives) - set(reference.FORWARD):
-            kind = "lax.scan"  # JAX has no reverse `while`.
-        if "jax.vmap" in self.bare or "jax.grad" in self.bare[:-1]:
-            kind = {"lax.while": "scan", "lax.cond": "atomic"}.get(kind, kind)
-        return "while on a cell" if kind == "lax.while" and self.in_ours else kind
+    writable: tuple = (*reference.SHARED, "own", "rng")
+    around: tuple = ()  # The kinds of those blocks, from the outermost transform inwards.
 
     def inside(self, kind):
-        transform = kind.split()[0]
-        writable, is_map = self.writable, transform in ("vmap", "smap")
-        if is_map and not self.careless:
-            writable = tuple(name for name in writable if name in ("total", "mean", "rng"))
+        writable, transform = self.writable, transform_of(kind)
+        if kind in reference.MERGING_MAPS and not self.careless:
+            writable = tuple(name for name in writable if name in MERGED)
+        if kind == "shard_map of replicas":  # These cells would make the devices differ.
+            writable = tuple(name for name in writable if name not in MERGED)
         if kind.endswith("stack"):
             writable = (*(n for n in writable if n != "own"), *["own"] * ("cell" in self.writable))
         if transform == "jax.grad":
             writable = tuple(name for name in writable if name in (*reference.STATES, "rng"))
-        is_ours = not kind.startswith(("jax.", "lax.", "while", "lmap", "eager"))
         return self._replace(
-            depth=self.depth - 1,
+            has_devices=self.has_devices and transform != "shard_map",
             writable=() if kind == "jax.vmap" else writable,
-            in_map=self.in_map or (is_map and not self.careless),
-            derivatives=self.derivatives + (transform,) * (transform in reference.DERIVATIVES),
-            in_ours=self.in_ours or is_ours,
-            bare=() if is_ours else (*self.bare, transform),
+            around=(*self.around, kind),
         )
 
+    def transforms(self):
+        return {transform_of(kind) for kind in self.around}
 
-@st.composite
-def cases(draw, careless=False):
-    """The outermost transform, and a program to run under it."""
-    outer = draw(st.sampled_from(OUTERMOST))
-    place = Place(careless=careless).inside(outer)._replace(depth=reference.DEPTH)
-    return outer, draw(_programs(place, draw(st.sampled_from([2, 1, 3, 2, 4]))))
+    def derivatives(self):
+        return self.transforms() & set(reference.DERIVATIVES)
+
+    def is_second_order(self):
+        return "hessian" in self.around or any(kind.endswith("unused") for kind in self.around)
+
+    def bare(self):
+        """JAX's own transforms since the last of ours. They cannot take a cell through a branch."""
+        inwards = itertools.takewhile(lambda kind: not is_ours(kind), reversed(self.around))
+        return [transform_of(kind) for kind in inwards][::-1]
+
+    def devices_differ(self):
+        return "shard_map" in self.around or "shard_map of a stack" in self.around
+
+    def allows_block(self, kind, option):
+        is_while = kind in ("lax.while", "while on a cell")
+        transforms = self.transforms()
+        if kind.startswith("shard_map"):
+            return self.has_devices
+        if transform_of(kind) in reference.DERIVATIVES:
+            return kind.endswith("unused") == bool(self.derivatives())
+        if is_while and self.derivatives() - set(reference.FORWARD):
+            return False  # JAX has no reverse `while`.
+        if kind == "while on a cell" and not any(map(is_ours, self.around)):
+            return False  # Before JAX 0.12, its condition misses the loop's writes.
+        if kind == "lax.cond" and "shard_map" in transforms and transforms & VECTORISED:
+            return False  # JAX's `vmap` of a `cond` loses track of what varies between devices.
+        # A gradient and a verdict are collectives, which devices must not branch around.
+        if kind == "lax.cond" and self.devices_differ() and self.derivatives():
+            return False
+        if kind == "atomic" and self.devices_differ():
+            # They share the verdict, but the reference runs each alone, so no `check` may differ.
+            return option != 1 and "lax.cond" not in self.around
+        if kind == "jax.checkpoint" and {"jax.vmap", "jax.grad"} <= set(self.bare()):
+            return False  # With `JAX_REMAT3`, JAX raises if that reads a ref.
+        if is_while or kind == "lax.cond":
+            return "jax.vmap" not in self.bare() and "jax.grad" not in self.bare()[:-1]
+        return True
+
+    def allows_access(self, kind, name="rng", index=None):
+        # JAX has no forward `custom_vjp`, and its two modes differ on a read out of range.
+        is_forward = self.derivatives() & {*reference.FORWARD, "hessian"}
+        if is_forward and (kind == "custom_vjp" or (index == "outside" and name in DIFFERENTIABLE)):
+            return False
+        if kind == "custom_jvp" and self.is_second_order() and self.transforms() & LOOPS:
+            return False  # There the scan of an older JAX drops the rule.
+        if "shard_map of replicas" in self.around and name in MERGED:
+            return False  # Even a read makes the devices differ, by their types.
+        if kind in reference.READS:
+            return True
+        if kind == "spoil":
+            return name in self.writable
+        in_map = not self.careless and any(kind in reference.MERGING_MAPS for kind in self.around)
+        only_adds = index == "repeated" or (name == "total" and in_map)
+        return name in self.writable and (kind == "add" or not only_adds)
+
+    def allows(self, program):
+        """Whether a program that was not drawn here, but cut down, could stand here."""
+        for statement in program:
+            kind = statement[0]
+            if not is_block(statement):
+                ends_atomic = self.around[-1] == "atomic" and statement is program[-1]
+                allowed = self.allows_access(*statement) and (kind != "spoil" or ends_atomic)
+            else:
+                _, option, body = statement
+                allowed = self.allows_block(kind, option) and self.inside(kind).allows(body)
+                allowed &= option == 2 or not any(inner[0] == "spoil" for inner in body)
+            if not allowed:
+                return False
+        return True
 
 
-@st.composite
-def _programs(draw, place, nesting):
+def is_ours(kind):
+    return not kind.startswith(("jax.", "lax.", "while", "lmap", "eager"))
+
+
+class Case(NamedTuple):
+    outer: str  # The outermost transform.
+    program: list
+    compiled: bool = True
+
+    def digest(self):
+        return hashlib.sha256(repr((self.outer, self.program)).encode()).hexdigest()[:16]
+
+    def is_allowed(self):
+        careless = reference.is_refused(self.program)
+        return Place(self.compiled, careless).inside(self.outer).allows(self.program)
+
+
+def cases(seed):
+    """Endless programs, no two alike. One in eight is compiled, and one in forty is refused."""
+    rng, seen = random.Random(seed), set()
+    for number in itertools.count():
+        # A `shard_map` cannot be stepped through.
+        compiled, refused = number % 8 == 0, number % 40 == 39
+        place = Place(has_devices=compiled, careless=refused)
+        while True:
+            outer = _weighted(rng, OUTERMOST)
+            nesting = rng.choice([1, 2, 2, 3, reference.DEPTH])
+            case = Case(outer, _program(rng, place.inside(outer), nesting), compiled)
+            if case.digest() not in seen and reference.is_refused(case.program) == refused:
+                break
+        seen.add(case.digest())
+        yield case
+
+
+def _weighted(rng, weights):
+    return rng.choices(list(weights), list(weights.values()))[0]
+
+
+def _program(rng, place, nesting):
     """Accesses around blocks, one of which is nested `nesting` deep."""
-    program = draw(st.lists(_accesses(place), min_size=0 if nesting else 1, max_size=2))
-    for deep in [nesting, *draw(st.sampled_from([[], [], [], [1]]))] if nesting else ():
-        kind, option = place.allowed(draw(st.sampled_from(BLOCKS))), draw(st.integers(0, 2))
-        body = draw(_programs(place.inside(kind), deep - 1))
-        spoilable = [name for name in place.writable if name in ("param", "state", "mean")]
-        if kind == "atomic" and option == 2 and spoilable:
-            body.append(("spoil", draw(st.sampled_from(spoilable))))
-        program.insert(draw(st.integers(0, len(program))), (kind, option, body))
+    if not nesting:
+        return [_access(rng, place) for _ in range(rng.choice([1, 2, 2, 3]))]
+    program = [_access(rng, place) for _ in range(rng.choice([0, 0, 1, 1, 2]))]
+    for depth in [nesting, 1] if rng.random() < 0.15 else [nesting]:
+        program.insert(rng.randint(0, len(program)), _block(rng, place, depth))
     return program
 
 
-@st.composite
-def _accesses(draw, place):
-    kind = draw(st.sampled_from(["add", "swap", "get", "set", "draw"]))
-    if kind == "draw" and "rng" in place.writable:
-        return (kind,)
-    barred = ["rng", *["total"] * (place.in_map and kind != "add")]
-    names = [name for name in place.writable if name not in barred]
-    if kind in ("get", "draw") or not names:
-        kind, names = "get", [*reference.SHARED, "own"]
-    indices = [name for name in reference.INDICES if name != "repeated" or kind in ("get", "add")]
-    return kind, draw(st.sampled_from(names)), draw(st.sampled_from(indices))
+def _block(rng, place, nesting):
+    while True:
+        kind = _weighted(rng, BLOCKS)
+        option = rng.randrange(3) if transform_of(kind) in WITH_OPTIONS else 0
+        if place.allows_block(kind, option):
+            break
+    body = _program(rng, place.inside(kind), nesting - 1)
+    spoilable = [name for name in place.writable if name in ("param", "state", "mean")]
+    if kind == "atomic" and option == 2 and spoilable:
+        body.append(("spoil", rng.choice(spoilable)))
+    return kind, option, body
+
+
+def _access(rng, place):
+    rules = reference.RULES if place.derivatives() else []  # Elsewhere a rule is not used.
+    while True:
+        kind = rng.choice(["draw", "get", *reference.WRITES, *rules])
+        # The kind is kept for some tries, as in a map most cells cannot be written.
+        for _ in range(8):
+            name, index = rng.choice([*reference.SHARED, "own"]), rng.choice([*reference.INDICES])
+            access = (kind,) if kind == "draw" else (kind, name, index)
+            if place.allows_access(*access):
+                return access

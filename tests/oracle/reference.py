@@ -7,14 +7,28 @@ The cell "own" belongs to the innermost member of a stack. Outside any, it is ti
 """
 
 import copy
+import functools
 import itertools
+import math
 
 import numpy as np
 
 SHAPE, MEMBERS, DEPTH = (3, 2), 3, 4
 STATES = ["state", "kept", "total", "mean"]
 SHARED = ["param", "cell", *STATES]
-ACCESSES = ["get", "set", "add", "swap"]
+RULES = ["custom_jvp", "custom_vjp"]  # A read, whose value goes to a function with such a rule.
+READS, WRITES = ["get", *RULES], ["set", "add", "swap"]
+WRAPPERS = ["jit", "jax.jit", "checkpoint", "jax.checkpoint"]
+MERGING_MAPS = [
+    transform + members
+    for transform in ["vmap", "smap", "smap to a sum", "smap to a mean", "shard_map"]
+    for members in ["", " of a stack"]
+]
+MAPS = [*MERGING_MAPS, "lmap", "lmap of a stack", "jax.vmap"]
+FORWARD = ["jvp", "jacfwd"]
+DERIVATIVES = [*FORWARD, "grad", "jax.grad", "microbatch", "vjp", "jacrev", "hessian"]
+# Differences of differences are rough, so within one derivative only the value of another is used.
+UNUSED = [f"{kind} unused" for kind in DERIVATIVES]
 INDICES = {
     "all": ...,
     "last": -1,
@@ -33,8 +47,12 @@ INDICES = {
 }
 THRESHOLD = 0.123
 DIRECTION = np.array([0.5, -1.0, 0.25])  # The tangent or cotangent.
+ROWS = np.array([1, 0.5, -1, 0.8])  # Each member of a map, or row of a batch, scales the vector.
+# Rows, and the size of a microbatch. The last is the whole batch.
+BATCHES = [(ROWS[:2], 1), (ROWS[:3], 2), (ROWS, 2), (ROWS[:1], None)]
 
 
+@functools.cache
 def ramp(shape):
     """Weights that differ for each entry, so that no mix-up of entries goes unseen."""
     return 1 / (2 + np.arange(np.prod(shape, dtype=int)).reshape(shape))
@@ -49,18 +67,14 @@ def next_key(key, salt):
     return scrambled(key, salt) % 2**32
 
 
-class Refused(Exception):
-    """The contract says that this program raises."""
-
-
 class World:
-    """The cells' values. With a `tape` to replay, choices and stopped gradients repeat it."""
+    """The cells' values. Where a tape is `replayed`, choices and stopped gradients repeat it."""
 
-    def __init__(self, tape=None):
+    def __init__(self):
         names = [*SHARED, *itertools.product(range(DEPTH), range(MEMBERS))]
         self.cells = {name: np.sin(i + ramp(SHAPE)) for i, name in enumerate(names)}
         self.key, self.own, self.stacks_open = 1, "cell", 0
-        self.tape, self.replayed = [], tape
+        self.tape, self.replayed = [], None
 
     def fork(self):
         twin = copy.copy(self)
@@ -96,43 +110,96 @@ def curvature(f, x, step=1e-4):
     return (ahead - behind) / (2 * step)
 
 
+def recorded(program, world, x):
+    """Runs the program. Also returns it as a function of its input and of the first "param"."""
+    start, first = world.fork(), len(world.tape)
+
+    def again(x, param=start.cells["param"]):
+        twin = start.fork()
+        twin.cells["param"] = param.copy()
+        twin.tape, twin.replayed = [], world.tape[first:]
+        return run(program, twin, x)
+
+    return run(program, world, x), again
+
+
+def pieces(option):
+    """The weight of each microbatch, and the mean of its rows. Piece i holds rows i, i + k, ..."""
+    rows, size = BATCHES[option]
+    count = math.ceil(len(rows) / size) if size else 1
+    return [(len(rows[i::count]) / len(rows), rows[i::count].mean()) for i in range(count)]
+
+
+def gradient(program, world, x, parts):
+    """The result, and the gradient for the input and then for "param", over weighted parts."""
+
+    def part(scale):
+        point = np.append(x, world.cells["param"])
+        y, again = recorded(program, world, scale * x)
+        return y, slopes(lambda p: again(scale * p[:3], p[3:].reshape(SHAPE)) @ DIRECTION, point)
+
+    weights = np.array([weight for weight, _ in parts])
+    results, gradients = zip(*[part(scale) for _, scale in parts], strict=True)
+    return weights @ results, weights @ gradients
+
+
+def transform_of(kind):
+    """The first word of a block's kind names its transform."""
+    return kind.split()[0]
+
+
+def is_block(statement):
+    return isinstance(statement[-1], list)
+
+
+def statements_of(program):
+    for statement in program:
+        yield statement
+        if is_block(statement):
+            yield from statements_of(statement[-1])
+
+
 def writes(program):
     """The (access, cell) pairs that change something, whether or not their branch is taken."""
-    for kind, *details in program:
+    for statement in program:
+        kind = statement[0]
         if kind == "draw":
             yield kind, "rng"
-        elif kind in ("spoil", "set", "add", "swap"):
-            yield kind, details[0]
-        elif kind != "get":
-            for access, name in writes(details[1]):
+        elif kind in ("spoil", *WRITES):
+            yield kind, statement[1]
+        elif is_block(statement):
+            for access, name in writes(statement[-1]):
                 yield access, "stack" if name == "own" and kind.endswith("stack") else name
 
 
-def check_maps(program):
-    for kind, *details in program:
-        if kind not in ("draw", "spoil", *ACCESSES):
-            check_maps(details[1])
-        if kind.split()[0] in ("vmap", "smap"):
+def is_refused(program):
+    """Whether the members of a map write to a shared cell in a way that nothing merges."""
+    for kind, *details in statements_of(program):
+        if kind in MERGING_MAPS:
             merged = ["rng", "mean", *["own"] * kind.endswith("stack")]
             if any(w[1] not in merged and w != ("add", "total") for w in writes(details[1])):
-                raise Refused
+                return True
+    return False
 
 
 def _access(kind, world, x, name, index_name):
     cell = world.cells[world.own if name == "own" else name]
-    index = (
-        int(world.constant(x[0] > THRESHOLD)) if index_name == "computed" else INDICES[index_name]
-    )
+    index = INDICES[index_name]
+    if index_name == "computed":
+        index = int(world.constant(x[0] > THRESHOLD))
     # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
     old = world.constant(cell[-1:].copy()) if index_name == "outside" else np.array(cell[index])
-    if kind != "get" and index_name != "outside":
+    if kind in WRITES and index_name != "outside":
         value = np.cos(x[1]) * ramp(old.shape)
         value = world.constant(value) if name in STATES else value
         if kind == "add":
             np.add.at(cell, np.index_exp[index], value)
         else:
             cell[index] = value
-    return np.sin(x + (old * ramp(old.shape)).sum()) if kind in ("get", "swap") else x
+    seen = x + (old * ramp(old.shape)).sum()
+    if kind in RULES:  # The value of the sine, with the derivatives of the cosine.
+        return world.constant(np.sin(seen) - np.cos(seen)) + np.cos(seen)
+    return np.sin(seen) if kind in ("get", "swap") else x
 
 
 def _spoil(kind, world, x, name):
@@ -177,25 +244,25 @@ def _atomic(kind, world, x, option, body):
 
 
 def _derivative(kind, world, x, option, body):
-    start, first = world.fork(), len(world.tape)
-    y = run(body, world, x)
+    y, again = recorded(body, world, x)
     if kind.endswith("unused"):
         return y
-
-    def value(x):
-        again = start.fork()
-        again.tape, again.replayed = [], world.tape[first:]
-        return run(body, again, x)
-
     if kind == "hessian":
-        return y + 0.1 * curvature(lambda x: value(x) @ DIRECTION, x)
-    jacobian = slopes(value, x).T
+        return y + 0.1 * curvature(lambda x: again(x) @ DIRECTION, x)
+    jacobian = slopes(again, x).T
     return y + 0.1 * (jacobian @ DIRECTION if kind in FORWARD else DIRECTION @ jacobian)
+
+
+def _microbatch(kind, world, x, option, body):
+    if kind.endswith("unused"):
+        return sum(weight * run(body, world, scale * x) for weight, scale in pieces(option))
+    y, slope = gradient(body, world, x, pieces(option))
+    return y + 0.1 * slope[:3]
 
 
 def _map(kind, world, x, option, body):
     def member(world, number):
-        row = [1, 0.5, -1][number] * x
+        row = ROWS[number] * x
         return world.as_member(number, body, row) if "stack" in kind else run(body, world, row)
 
     if kind.startswith("lmap"):
@@ -210,19 +277,17 @@ def _map(kind, world, x, option, body):
     world.cells["mean"] = np.mean([own.cells["mean"] for own in worlds], 0)
     for i, own in enumerate(worlds) if "stack" in kind else ():
         world.cells[world.stacks_open, i] = own.cells[world.stacks_open, i]
+    if "to a" in kind:
+        return np.sum(results, 0) if "sum" in kind else np.mean(results, 0)
     return ramp((MEMBERS,)) @ np.array(results)
 
 
-MAPS = ["vmap", "smap", "lmap", "vmap of a stack", "smap of a stack", "lmap of a stack", "jax.vmap"]
-FORWARD = ["jvp", "jacfwd"]
-DERIVATIVES = [*FORWARD, "grad", "jax.grad", "vjp", "jacrev", "hessian"]
-# Differences of differences are rough, so within a derivative we keep only the value of another.
-UNUSED = [f"{kind} unused" for kind in DERIVATIVES]
 STATEMENTS = {
-    **dict.fromkeys(ACCESSES, _access),
-    **dict.fromkeys(["jit", "jax.jit", "checkpoint", "jax.checkpoint"], _plain),
+    **dict.fromkeys([*READS, *WRITES], _access),
+    **dict.fromkeys([*WRAPPERS, "shard_map of replicas"], _plain),
     **dict.fromkeys(["scan", "lax.scan", "lax.while", "while on a cell"], _loop),
     **dict.fromkeys([*DERIVATIVES, *UNUSED], _derivative),
+    **dict.fromkeys(["microbatch", "microbatch unused"], _microbatch),
     **dict.fromkeys(MAPS, _map),
     "scan of a stack": _over_members,
     "spoil": _spoil,

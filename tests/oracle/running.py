@@ -1,11 +1,11 @@
 """Runs a random program on cellax, and compares the outcome with the reference's."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.extend.random import define_prng_impl
 
@@ -15,6 +15,8 @@ from oracle import reference, stepping
 from oracle.reference import DIRECTION, INDICES, MEMBERS, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
+# The outermost gradients, with respect to cells, by their place in `reference.BATCHES`.
+BATCH_OF = {"microbatch": 1, "grad": 3}
 WRAPPERS = {
     "jit": cx.jit,
     "jax.jit": jax.jit,
@@ -55,7 +57,7 @@ class Runner:
         tree = [self.cells, self.stacks, self.rng, x]
         values = cx.read(cx.cells(tree))
         traced, shapes = jax.make_jaxpr(cx.pure(f, tree), return_shape=True)(values)
-        results = stepping.evaluate(traced, jax.tree.leaves(values))
+        results = stepping.run(traced, jax.tree.leaves(values))
         out, new = jax.tree.unflatten(jax.tree.structure(shapes), results)
         cx.write(tree, new)
         return out
@@ -68,7 +70,7 @@ class Runner:
                 x = x + jax.random.key_data(self.rng())[0].astype(float) / 2**32
             elif kind == "spoil":
                 self.cells[details[0]][-1] = jnp.inf
-            elif kind in reference.ACCESSES:
+            elif kind in (*reference.READS, *reference.WRITES):
                 cells = self.cells | {"own": members[-1] if members else self.cells["cell"]}
                 x = access(kind, cells[details[0]], details[1], x)
             else:
@@ -99,12 +101,10 @@ class Runner:
             return lax.cond(x[option] > THRESHOLD, f, jnp.negative, x)
         if kind == "atomic":
             return cx.atomic(f, check=(lambda y: y[0] > THRESHOLD) if option == 1 else None)(x)[0]
-        if kind.split()[0] in reference.DERIVATIVES:
-            y, slope = derivative(kind.split()[0], option, f, x)
+        if reference.transform_of(kind) in reference.DERIVATIVES:
+            y, slope = derivative(reference.transform_of(kind), option, f, x)
             return y if kind.endswith("unused") else y + 0.1 * slope
-        smap = functools.partial(cx.smap, batch_size=1 + option, remat=option == 1)
-        mapper = {"vmap": cx.vmap, "jax.vmap": jax.vmap, "lmap": cx.lmap, "smap": smap}[kind]
-        return ramp((MEMBERS,)) @ mapper(f)(np.array([[1], [0.5], [-1]]) * x[None], stack)
+        return mapped(kind, option, f, x, stack)
 
 
 def derivative(kind, option, f, x):
@@ -118,13 +118,14 @@ def derivative(kind, option, f, x):
         y = f(x)
         return y @ DIRECTION, y
 
+    direction = jnp.zeros_like(x) + DIRECTION  # In a `shard_map`, it needs the type of `x`.
     if kind == "jvp":
-        y, slope, *aux = cx.jvp(twice if option else f, (x,), (DIRECTION,), has_aux=option > 0)
+        y, slope, *aux = cx.jvp(twice if option else f, (x,), (direction,), has_aux=option > 0)
         return aux[0] if option == 2 else y, slope
     if kind == "vjp":
         y, pullback, *aux = cx.vjp(twice if option else f, x, has_aux=option > 0)
         # Calling it again must repeat no write.
-        slopes = [pullback(DIRECTION)[0] for _ in range(1 + (option == 1))]
+        slopes = [pullback(direction)[0] for _ in range(1 + (option == 1))]
         return aux[0] if option == 2 else y, slopes[-1]
     if kind == "jacfwd":
         jacobian, y = cx.jacfwd(twice, has_aux=True)(x)
@@ -135,8 +136,57 @@ def derivative(kind, option, f, x):
     if kind == "hessian":
         hessian, y = cx.hessian(scalar, has_aux=True)(x)
         return y, hessian @ DIRECTION
+    if kind == "microbatch":
+        slope, y = in_microbatches(f, option)(x)
+        return y, slope
     slope, y = (cx.grad if kind == "grad" else jax.grad)(scalar, has_aux=True)(x)
     return y, slope
+
+
+def in_microbatches(f, option, wrt=None):
+    """The gradient as a function of `x`, and the result as its aux."""
+    rows, size = reference.BATCHES[option]
+
+    def loss(x, rows):
+        y = f(x[...] * rows.mean())
+        return y @ DIRECTION, y
+
+    return lambda x: cx.grad(loss, wrt=wrt, has_aux=True, microbatch=size)(x, rows)
+
+
+def mapped(kind, option, f, x, stack):
+    if kind == "shard_map of replicas":
+        return cx.shard_map(f, in_specs=jax.P(), out_specs=jax.P())(x)
+    rows = reference.ROWS[:MEMBERS, None] * x[None]
+    if kind.startswith("smap"):
+        reduce = {"smap": None, "smap to a sum": "sum", "smap to a mean": "mean"}[kind]
+        out = cx.smap(f, batch_size=1 + option, remat=option == 1, reduce=reduce)(rows, stack)
+        return out if reduce else ramp((MEMBERS,)) @ out
+    mapper = {"vmap": cx.vmap, "jax.vmap": jax.vmap, "lmap": cx.lmap, "shard_map": on_devices}[kind]
+    return ramp((MEMBERS,)) @ mapper(f)(rows, stack)
+
+
+def on_devices(f):
+    def device(block, member):
+        return f(block[0], member)[None]
+
+    return cx.shard_map(device, in_specs=jax.P("members"), out_specs=jax.P("members"))
+
+
+# Both rules give the derivative of the cosine, so a rule that is dropped shows.
+@jax.custom_jvp
+def sine_with_jvp(x):
+    return jnp.sin(x)
+
+
+@jax.custom_vjp
+def sine_with_vjp(x):
+    return jnp.sin(x)
+
+
+sine_with_jvp.defjvp(lambda xs, ts: (sine_with_jvp(xs[0]), -jnp.sin(xs[0]) * ts[0]))
+sine_with_vjp.defvjp(lambda x: (sine_with_vjp(x), x), lambda x, g: (-jnp.sin(x) * g,))
+SINES = {"get": jnp.sin, "custom_jvp": sine_with_jvp, "custom_vjp": sine_with_vjp}
 
 
 def access(kind, cell, index_name, x):
@@ -144,8 +194,8 @@ def access(kind, cell, index_name, x):
     weights = ramp(
         np.zeros(reference.SHAPE)[[0] if index_name == "outside" else INDICES[index_name]].shape
     )
-    if kind == "get":
-        return jnp.sin(x + (cell[index] * weights).sum())
+    if kind in reference.READS:
+        return SINES[kind](x + (cell[index] * weights).sum())
     value = jnp.cos(x[1]) * weights
     if kind == "swap":
         return jnp.sin(x + (cell.swap(value, index) * weights).sum())
@@ -154,38 +204,41 @@ def access(kind, cell, index_name, x):
 
 
 @jax.enable_x64(True)
-def agrees(outer, program, compiled=True):
-    """Returns whether the program ran. It is False for a refusal that the contract names.
+def check(outer, program, compiled=True):
+    """Raises unless cellax does what the reference does, or refuses what the contract refuses.
 
     Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
     """
-    runner, world = Runner(), reference.World()
-    f, x = functools.partial(runner.run, program, ()), cx.Param(START)
-    try:
-        reference.check_maps(program)
-    except reference.Refused:
-        with pytest.raises(SharedWriteError):
-            cx.jit(f)(START)
+    with _mesh_for(program):
+        runner, world = Runner(), reference.World()
+        f, x = functools.partial(runner.run, program, ()), cx.Param(START)
+        if reference.is_refused(program):
+            _check_refusal(cx.jit(f))
+        elif outer in BATCH_OF:
+            option = BATCH_OF[outer]
+            gradient = in_microbatches(f, option, wrt=[x, runner.cells["param"]])
+            grads, actual = runner.call(lambda: gradient(x), compiled, cx.jit, x)
+            expected, slopes = reference.gradient(program, world, START, reference.pieces(option))
+            _check(actual, expected, "the result")
+            _check(np.append(*grads.values()), slopes, "the gradient")
+        else:
+            actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
+            _check(actual, reference.run(program, world, START), "the result")
         _check_state(runner, world)
-        return False
 
-    def moved(point):
-        again = reference.World(world.tape)
-        again.cells["param"] = point[3:].reshape(reference.SHAPE)
-        return reference.run(program, again, point[:3]).sum()
 
-    point = np.append(START, world.cells["param"])
-    expected = reference.run(program, world, START)
-    if outer == "grad":
-        params = [x, runner.cells["param"]]
-        gradient = cx.grad(lambda: ((y := f(x[...])).sum(), y), wrt=params, has_aux=True)
-        grads, actual = runner.call(gradient, compiled, cx.jit, x)
-        _check(np.append(*grads.values()), reference.slopes(moved, point), "the gradient")
-    else:
-        actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
-    _check(actual, expected, "the result")
-    _check_state(runner, world)
-    return True
+def _mesh_for(program):
+    if not any(kind.startswith("shard_map") for kind, *_ in reference.statements_of(program)):
+        return contextlib.nullcontext()
+    return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:MEMBERS], ("members",)))
+
+
+def _check_refusal(f):
+    try:
+        f(START)
+    except SharedWriteError:
+        return
+    raise AssertionError("A write that nothing merges was not refused.")
 
 
 def _check(actual, expected, what):

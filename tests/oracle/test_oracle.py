@@ -1,64 +1,88 @@
 """Random programs through cellax, against the NumPy interpreter. `make soak` runs 10,000."""
 
-import collections
+import functools
+import itertools
 import os
 
-import hypothesis
+import jax
+import jax.numpy as jnp
 import pytest
 
 from cellax.core import refs
 from cellax.program import trace
-from oracle import programs, running
+from oracle import programs, reference, running, shrinking
+from oracle.programs import Case
 
-COUNT = int(os.environ.get("CELLAX_PROGRAMS", "200"))
-SEEDS = range(max(2, COUNT // 500))
-# Shrinking takes minutes, so only a soak does it.
-PHASES = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * (COUNT > 1000)]
-
-
-def search(seed, count, careless=False, compiled=False, phases=PHASES):
-    outcomes = collections.Counter()
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        phases=phases,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        report_multiple_bugs=False,
-    )
-    @hypothesis.given(programs.cases(careless))
-    def check(case):
-        outcomes["agreed" if running.agrees(*case, compiled) else "refused"] += 1
-
-    check()
-    return outcomes
+SOAK = os.environ.get("CELLAX_SOAK")
+COUNT = round(10_000 * float(SOAK)) if SOAK else 200
+SEED = f"{'soak' if SOAK else 'quick'} on JAX {jax.__version__}"
+SHARE = 200 if SOAK else 100  # The programs of one test.
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs(seed, record_property):
-    count = COUNT // len(SEEDS)
-    # Some programs may write anything in a map, which the contract refuses.
-    careless, compiled = count // 10, max(count // 10, 40)
-    outcomes = search(3 * seed, count - careless - compiled)
-    outcomes += search(3 * seed + 1, careless, careless=True)
-    outcomes += search(3 * seed + 2, compiled, compiled=True)
-    record_property("programs", dict(outcomes))
-    assert outcomes["refused"] < outcomes.total() / 10
+def first_cases(seed, count):
+    return list(itertools.islice(programs.cases(seed), count))
+
+
+@functools.cache
+def all_cases():
+    """Each worker draws the same list, so that no two tests share a program."""
+    return first_cases(SEED, COUNT)
+
+
+def error_of(case):
+    try:
+        running.check(*case)
+    except Exception as error:
+        return error
+    return None
+
+
+def shrunk(case, error):
+    return shrinking.shrink(case, lambda simpler: type(error_of(simpler)) is type(error))
+
+
+@pytest.mark.parametrize("start", range(0, COUNT, SHARE))
+def test_random_programs(start, record_property):
+    outcomes = {"agreed": [], "refused": []}
+    for case in all_cases()[start : start + SHARE]:
+        if error := error_of(case):
+            error.add_note(f"The program: {case}\nShrunk: {shrunk(case, error)}")
+            raise error
+        outcome = "refused" if reference.is_refused(case.program) else "agreed"
+        outcomes[outcome].append(case.digest())
+    record_property("programs", outcomes)
+
+
+def test_the_programs_differ_and_hold_every_statement():
+    cases, others = first_cases("one", 2000), first_cases("another", 2000)
+    texts = {repr((case.outer, case.program)) for case in cases}
+    assert len(texts) == 2000
+    assert sum(repr((case.outer, case.program)) in texts for case in others) < 20
+    kinds = {kind for case in cases for kind, *_ in reference.statements_of(case.program)}
+    assert kinds == set(reference.STATEMENTS)
+    assert all(case.is_allowed() for case in cases)
 
 
 # Shrunk from programs that once failed.
 READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
 FOUND = {
-    "lmap leaves alone a stack that a map shares": ("eager", [("vmap", 0, READS_A_STACK)]),
-    "lmap leaves alone a stack under jax.grad": ("jit", [("jax.grad", 0, READS_A_STACK)]),
+    "lmap leaves alone a stack that a map shares": Case("eager", [("vmap", 0, READS_A_STACK)]),
+    "lmap leaves alone a stack under jax.grad": Case("jit", [("jax.grad", 0, READS_A_STACK)]),
 }
 
 
 @pytest.mark.parametrize("case", FOUND.values(), ids=FOUND)
 def test_programs_that_the_search_has_found(case):
-    assert running.agrees(*case)
+    running.check(*case)
+
+
+def first_failure():
+    """The statements that are left of the first program that gives a wrong number."""
+    for case in first_cases("faults", 300):
+        if not case.compiled and (error := error_of(case)):
+            assert isinstance(error, AssertionError), error
+            return list(reference.statements_of(shrunk(case, error).program))
+    pytest.fail("The search did not find the fault.")
 
 
 @pytest.mark.parametrize("fault", ["doubled write", "dropped write", "reused key"])
@@ -75,5 +99,15 @@ def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
         return outputs, [state[i] if program.uses[i] & spared else x for i, x in changes.items()]
 
     monkeypatch.setattr(trace.Program, "__call__", wrong)
-    with pytest.raises(AssertionError):
-        search(0, 300, phases=[hypothesis.Phase.generate])
+    ((kind, *_),) = first_failure()
+    blamed = {"reused key": ["draw"], "dropped write": reference.WRITES}
+    assert kind in blamed.get(fault, ["draw", *reference.WRITES])
+
+
+@pytest.mark.parametrize("rule", reference.RULES)
+def test_a_dropped_rule_shows(rule, monkeypatch):
+    case = Case("grad", [("scan", 1, [(rule, "param", "all")])], compiled=False)
+    running.check(*case)
+    monkeypatch.setitem(running.SINES, rule, jnp.sin)
+    with pytest.raises(AssertionError, match="the gradient"):
+        running.check(*case)
