@@ -19,6 +19,7 @@ from cellax.transforms.autodiff.grad import grad, value_and_grad
 from cellax.transforms.autodiff.jacobians import hessian, jacfwd, jacrev, jvp, vjp
 from cellax.transforms.jit import jit
 from cellax.transforms.layer_scan import LayerScan
+from cellax.transforms.lazy import create_sharded, lazy
 from cellax.transforms.loops.scan import scan
 from cellax.transforms.maps.lmap import lmap
 from cellax.transforms.maps.shard_map import shard_map
@@ -28,9 +29,11 @@ from cellax.transforms.pure import pure
 from cellax.trees.module import Module
 from cellax.trees.paths import cells
 from cellax.trees.replace import replace
-from cellax.trees.shard import create_sharded, shard
+from cellax.trees.shard import shard
 from cellax.trees.stack import Stack
-from cellax.trees.values import read, wrap, write
+from cellax.trees.values import read, write
+from cellax.trees.view import astype, view
+from cellax.trees.wrap import wrap
 
 __all__ = [
     "Cell",
@@ -45,6 +48,7 @@ __all__ = [
     "Stack",
     "State",
     "apply_if_finite",
+    "astype",
     "atomic",
     "cells",
     "checkpoint",
@@ -58,6 +62,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "lazy",
     "lmap",
     "load",
     "nn",
@@ -71,6 +76,7 @@ __all__ = [
     "smap",
     "util",
     "value_and_grad",
+    "view",
     "vjp",
     "vmap",
     "wrap",

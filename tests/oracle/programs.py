@@ -103,8 +103,6 @@ class Place(NamedTuple):
             return False
         if kind == "custom_jvp" and self.is_second_order() and self.transforms() & LOOPS:
             return False  # There the scan of an older JAX drops the rule.
-        if "shard_map of replicas" in self.around and name in MERGED:
-            return False  # Even a read makes the devices differ, by their types.
         if kind in reference.READS:
             return True
         if kind == "spoil":

@@ -65,7 +65,9 @@ def test_the_programs_differ_and_hold_every_statement():
 
 # Shrunk from programs that once failed.
 READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
+READS_IN_A_CHECKPOINT = [("jax.grad", 0, [("jax.checkpoint", 0, [("get", "cell", "all")])])]
 FOUND = {
+    "a barrier writes nothing": Case("eager", [("vmap", 0, READS_IN_A_CHECKPOINT)]),
     "lmap leaves alone a stack that a map shares": Case("eager", [("vmap", 0, READS_A_STACK)]),
     "lmap leaves alone a stack under jax.grad": Case("jit", [("jax.grad", 0, READS_A_STACK)]),
 }

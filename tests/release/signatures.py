@@ -11,6 +11,8 @@ def public_objects():
     for module in cx, cx.nn, cx.util:
         for name in module.__all__:
             value = getattr(module, name)
+            if inspect.isclass(value) and issubclass(value, Warning):
+                continue
             if not inspect.ismodule(value):
                 yield f"{module.__name__}.{name}", value
             for member, attribute in inspect.getmembers(value) if inspect.isclass(value) else ():

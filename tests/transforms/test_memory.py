@@ -213,7 +213,7 @@ def test_microbatch_misuse_is_explained():
     for fn, args, message in [
         (lambda x, y: w[...], (jnp.ones(4), jnp.ones(3)), r"finds \[3, 4\]"),
         (lambda: w[...], (), r"finds \[\]"),
-        (lambda x: (w[...], x), (jnp.ones(3),), "one entry for each row"),
+        (lambda x: (w[...], jnp.outer(x, x)), (jnp.ones(4),), "an entry for each row"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             cx.grad(fn, wrt=w, microbatch=2, has_aux=len(args) == 1)(*args)

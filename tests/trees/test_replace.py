@@ -44,9 +44,7 @@ def test_through_nested_stacks_and_with_a_write():
     m = cx.Stack(lambda: Bag(inner=cx.Stack(lambda: Bag(w=cx.Param(1.0), v=cx.Param(1.0)), 2)), 3)
     doubled = cx.replace(m, "inner.w", lambda w: (w.set(2.0), w)[1])
     ours, theirs = cx.cells(doubled), cx.cells(m)
-    assert_close(
-        (ours["inner.w"][...], theirs["inner.w"][...]), (jnp.full((3, 2), 2.0), jnp.ones((3, 2)))
-    )
+    assert ours["inner.w"] is theirs["inner.w"] and (theirs["inner.w"][...] == 2).all()
     assert ours["inner.v"] is theirs["inner.v"]
 
 

@@ -125,7 +125,7 @@ def test_create_sharded_holds_an_eighth_and_never_a_whole(mesh, monkeypatch):
 
     def measuring(fn, **options):
         jitted = jit(fn, **options)
-        if getattr(fn, "__name__", "") != "run":
+        if getattr(fn, "__name__", "") != "first_values":
             return jitted
         return lambda *args: (
             figures.append(jitted.lower(*args).compile().memory_analysis()),
@@ -141,7 +141,7 @@ def test_create_sharded_holds_an_eighth_and_never_a_whole(mesh, monkeypatch):
     big = cx.cells([m.net, m.opt]).values()
     held = sum(np.prod(c.sharding.shard_shape(c.shape)) for c in big)
     assert held <= 1.1 * sum(c.size for c in big) / 8
-    assert figures[0].temp_size_in_bytes < m.net.linear.weight.size * 4
+    assert max(figure.temp_size_in_bytes for figure in figures) < m.net.linear.weight.size * 4
 
 
 def test_no_cached_trace_writes_to_a_cells_old_place():

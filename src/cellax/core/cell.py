@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, numerics, refs
+from cellax.core import indexing, numerics, pending, refs
 from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.placeholders import placeholder
@@ -43,6 +43,7 @@ class Cell(Opaque):
     _kind: str | None = None
     _merge: str | None = None
     _rollback = True
+    _is_weight = False
     _name: str | None = None
     _member_depths: tuple[int, ...] = ()
     _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()
@@ -82,7 +83,7 @@ class Cell(Opaque):
         ref = self._live_ref()
         if idx is ...:
             return refs.load(ref)
-        indexing.check_bounds(idx, ref)
+        indexing.check_bounds(idx, self.shape, ref)
         with self._named_in_errors("reading"):
             if not refs.is_direct(ref):
                 return refs.load(ref)[idx]
@@ -108,6 +109,11 @@ class Cell(Opaque):
         """Adds `value` at `idx`. An index that repeats gets every one of its values."""
         self._update(self._conform(value) if idx is ... else value, idx, "add")
 
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(f"{self._describe()} is a scalar, which has no len().")
+        return self.shape[0]
+
     def __getitem__(self, idx: Index) -> jax.Array:
         return self.get(idx)
 
@@ -116,16 +122,20 @@ class Cell(Opaque):
 
     def _update(self, value: object, idx: Index, method: str) -> None:
         ref = self._live_ref()
-        indexing.check_bounds(idx, ref)
+        indexing.check_bounds(idx, self.shape, ref)
         array = self._to_array(value, self.dtype)
         with self._named_in_errors("writing"), refs.locked([ref]), keeping(self.dtype):
             indexing.update(ref, idx, array, method)
 
     def _conform(self, value: object) -> jax.Array:
+        array = self._broadcast(value)
+        refs.check_spread(self._live_ref(), array)
+        return array
+
+    def _broadcast(self, value: object) -> jax.Array:
         """`value` with the cell's shape and dtype."""
         array = self._to_array(value, self.dtype)
         if array.shape == self.shape:
-            refs.check_spread(self._live_ref(), array)
             return array
         try:
             with keeping(self.dtype):
@@ -204,8 +214,8 @@ class Cell(Opaque):
         twin._moved = tuple((path, depths[lost:]) for path, depths in self._moved)
         return twin
 
-    def _holding(self, value: jax.Array) -> Self:
-        return self._like(refs.create(value, self._kind))
+    def _holding(self, value: jax.Array, *, stay: bool = False) -> Self:
+        return self._like(refs.create(value, self._kind, stay=stay))
 
     def _view(self, class_name: str, *settings: object) -> "Cell":
         """How a pickle makes a view of this cell."""
@@ -215,12 +225,14 @@ class Cell(Opaque):
         return {name: v for name, v in attributes(self).items() if name not in _NOT_COPIED}
 
     def _invalidate(self, reason: str) -> None:
+        if self._ref is not None:
+            pending.before_write([self._ref])
         ref, self._ref = self._ref, None
         if ref is not None:
             self._ended = reason
             for known in (ref, *self._placeholders.values()):
                 refs.owners.pop(id(known), None)
-            if not numerics.is_traced(ref):
+            if not (numerics.is_traced(ref) or pending.is_pending(ref)):
                 # A trace that JAX has cached must fail too, not write to a forgotten buffer.
                 internals.held_array(ref).delete()
 
@@ -287,7 +299,7 @@ def _refusal(how: str, *fix: str) -> Callable[..., NoReturn]:
 
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_OTHERS = "neg pos abs invert lt le gt ge bool int float complex iter jax_array"
+_OTHERS = "neg pos abs invert lt le gt ge bool int float complex iter reversed jax_array"
 for _op in _BINARY.split():
     setattr(Cell, f"__{_op}__", _refusal("in arithmetic"))
     setattr(Cell, f"__r{_op}__", _refusal("in arithmetic"))

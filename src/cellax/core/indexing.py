@@ -6,13 +6,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from cellax.core import numerics, refs
-from cellax.core.types import Arrays, Index
+from cellax.core import numerics, pending, refs
+from cellax.core.types import Arrays, Index, Shape
 from cellax.private_jax import internals
 
 
-def check_bounds(index: Index, ref: jax.Ref) -> None:
-    shape = ref.shape
+def check_bounds(index: Index, shape: Shape, ref: jax.Ref) -> None:
     entries = index if isinstance(index, tuple) else (index,)
     widths = [_axes_consumed(entry) for entry in entries]
     axis = 0
@@ -25,6 +24,18 @@ def check_bounds(index: Index, ref: jax.Ref) -> None:
                 f"which has shape {shape}."
             )
         axis += width
+
+
+def is_basic(entry: Index) -> bool:
+    """Whether it is no array of positions or mask, which would move axes about."""
+    is_position = numerics.is_array(entry) and not entry.ndim and entry.dtype != bool
+    return (
+        entry is None
+        or entry is ...
+        or isinstance(entry, slice)
+        or is_position
+        or _is_integer(entry)
+    )
 
 
 def _is_integer(entry: Index) -> bool:
@@ -48,7 +59,7 @@ def update(ref: jax.Ref, index: Index, value: jax.Array, method: str) -> None:
     with refs.marked(refs.Use.NONE):
         old = refs.load(ref)
     adds_to_all = index is ... and method == "add"
-    new = old + value if adds_to_all else _updated(old, index, value, method)
+    new = old + value if adds_to_all else updated(old, index, value, method)
     with refs.marked(refs.Use.ADD if method == "add" else refs.Use.WRITE):
         refs.store(ref, new)
 
@@ -65,6 +76,7 @@ def _update_in_place(
 ) -> None:
     """Outside `jit`, filling a replay buffer row by row must not copy it each time."""
     held = refs.held(ref)
+    pending.before_write([ref])  # Now, for the buffer is about to be donated.
     pattern = tuple(
         ":" if isinstance(e, slice) else e if e is None or e is ... else "i" for e in entries
     )
@@ -83,12 +95,12 @@ def _updater(
         index = tuple(
             next(remaining) if k == "i" else slice(None) if k == ":" else k for k in pattern
         )
-        return _updated(old, index, value, method)
+        return updated(old, index, value, method)
 
     return jax.jit(update_cell, donate_argnums=(0,) if donate else (), out_shardings=sharding)
 
 
-def _updated(old: jax.Array, index: Index, value: jax.Array, method: str) -> jax.Array:
+def updated(old: jax.Array, index: Index, value: jax.Array, method: str) -> jax.Array:
     if not numerics.is_explicit(jax.typeof(old)):
         return getattr(old.at[index], method)(value)
     # On explicit axes JAX will not guess where a scatter's result lies. It stays where it was.

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.numerics import type_text
-from cellax.core.types import DType
-from cellax.core.view import View
+from cellax.core.view import Narrowed  # noqa: F401  # Pickles of version 0.1.0 name it here.
 
 
 class Param(Cell):
@@ -21,6 +20,8 @@ class Param(Cell):
     >>> print(cx.grad(lambda: w[...] ** 2, wrt={"w": w})()["w"])
     6.0
     """
+
+    _is_weight = True
 
 
 class State(Cell):
@@ -71,17 +72,6 @@ class Rng(Cell):
             with refs.marked(refs.Use.DRAW):
                 self.set(kept)
         return fresh
-
-
-class Narrowed(View, State):
-    """A view that is read in a narrower dtype than its source is kept in."""
-
-    @property
-    def dtype(self) -> DType:
-        return self._settings[0]
-
-    def _shown(self, value: jax.Array) -> jax.Array:
-        return value.astype(self.dtype)
 
 
 @jax.jit

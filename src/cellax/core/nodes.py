@@ -86,6 +86,9 @@ class _View(Kind):
     def rebuild(self, node: View, children: Sequence[Any]) -> Cell | jax.Array:
         return node._over(*children)
 
+    def branches(self, node: View) -> Parts | None:
+        return None if node._is_listed else self.children(node)
+
     def holdings(self, node: View) -> Parts:
         return [("", node._source), ("", node._settings)]
 

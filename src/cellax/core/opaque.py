@@ -3,7 +3,7 @@
 import copy
 import types
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -79,6 +79,8 @@ class Composite(Opaque):
     # Only in what `read` made, and its copies: the paths where NumPy arrays stand for cells.
     _cx_snapshot: tuple[str, ...]
 
+    _cx_unviewed: ClassVar[tuple[str, ...]] = ()  # The attributes that `view` leaves as they are.
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         object.__setattr__(self, "_cx_memo", {})
@@ -91,6 +93,16 @@ class Composite(Opaque):
     def _cx_followers(self) -> list[tuple["Cell", "Cell"]]:
         """Pairs of one of its cells and the cell whose sharding that takes after."""
         return []
+
+    def _cx_sources(self) -> list["Cell"]:
+        """The cells from which `_cx_restart` makes its own."""
+        return []
+
+    def _cx_restart(self) -> None:
+        """Sets its followers as if it had been built just now."""
+
+    def _cx_retype(self) -> None:
+        """Called on a new copy whose parameters may have another dtype."""
 
     def _cx_stands_for(self) -> PyTree:
         """The tree that this object stands for."""

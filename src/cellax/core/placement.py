@@ -52,6 +52,22 @@ def following(source: Sharding, source_shape: Shape, shape: Shape) -> Sharding:
     return source.update(spec=jax.P(*[None] * (len(shape) - common), *spec[-common:]))
 
 
+def everywhere(sharding: Sharding) -> Sharding:
+    """Whole on each of the same devices."""
+    return following(sharding, (0,), ()).with_memory_kind("device")
+
+
+def automatic_mesh(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
+    types = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+    return jax.sharding.Mesh(mesh.devices, mesh.axis_names, types)
+
+
+def automatic(sharding: Any) -> Sharding:
+    """The same place, with no sharding in the types of arrays."""
+    is_named = isinstance(sharding, jax.NamedSharding)
+    return sharding.update(mesh=automatic_mesh(sharding.mesh)) if is_named else sharding
+
+
 def mesh_axes(entry: object) -> tuple[Hashable, ...]:
     """The mesh axes that a `PartitionSpec`, or one entry of it, names."""
     if isinstance(entry, tuple | jax.P):
@@ -71,8 +87,10 @@ def varying_axes(aval: Aval) -> frozenset[Hashable]:
 
 
 def as_type(value: jax.Array, aval: Aval) -> jax.Array:
-    """`value` with the explicit sharding of `aval`, and varying wherever that does."""
+    """`value` with the memory and explicit sharding of `aval`, and varying wherever that does."""
     given = jax.typeof(value)
+    if given.memory_space != aval.memory_space:
+        value = jax.device_put(value, aval.memory_space)
     if tuple(given.sharding.spec) != tuple(aval.sharding.spec) or (
         given.sharding.mesh.empty
         and aval.sharding.mesh.explicit_axes

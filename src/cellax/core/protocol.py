@@ -2,26 +2,31 @@
 
 | To | Use |
 |---|---|
-| Reach its value in this trace, and get back | `ref_of`, `cell_of` |
+| Reach its value, and get back | `ref_of`, `type_of`, `cell_of` |
 | Name it in an error | `describe`, `give_name` |
-| Ask how transforms must treat it | `traits` |
+| Ask how to treat it | `traits`, `mark_as_weight` |
+| Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
 | Check a value before it is written | `conform` |
 | Make another of its kind | `cell_like`, `stand_in` |
-| Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
-| End it, or give it a value of another type | `invalidate`, `is_valid`, `rebind` |
+| End it, or give it another ref | `invalidate`, `is_valid`, `rebind`, `leave_pending` |
+| Look through a view | `source_of`, `views_in`, `identity_of`, `part_of`, `with_part` |
 
-A `View` reads and writes through another cell, and answers all of these as that cell does.
+A `View` reads and writes through another cell, and has that cell's ref, name and traits.
 """
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import jax
 
-from cellax.core import refs
+from cellax.core import pending, refs
 from cellax.core.cell import Cell
-from cellax.core.view import View
-
-CellT = TypeVar("CellT", bound=Cell)
+from cellax.core.numerics import is_key, is_traced
+from cellax.core.placement import Sharding, keeping
+from cellax.core.rows import Rows
+from cellax.core.types import Aval
+from cellax.core.view import View, Viewed
+from cellax.private_jax import internals
 
 
 class Traits(NamedTuple):
@@ -31,6 +36,7 @@ class Traits(NamedTuple):
     may_differ: bool  # Whether the members of a map may each write their own value to it.
     serial: int  # Higher for a cell that got its ref later.
     ref_kind: str | None
+    is_weight: bool  # A `Param`, or a slow copy of one.
 
 
 def ref_of(cell: Cell) -> jax.Ref:
@@ -45,42 +51,51 @@ def cell_of(ref: jax.Ref) -> Cell | None:
 
 def describe(cell: Cell | jax.Ref) -> str:
     """Such as "Linear.weight (created at model.py:41)"."""
-    return _source(cell)._describe() if isinstance(cell, Cell) else refs.describe(cell)
+    return source_of(cell)._describe() if isinstance(cell, Cell) else refs.describe(cell)
 
 
 def traits(cell: Cell) -> Traits:
-    c = _source(cell)
-    return Traits(c._name, c._merge, c._rollback, c._may_differ, c._serial, c._kind)
+    c = source_of(cell)
+    return Traits(c._name, c._merge, c._rollback, c._may_differ, c._serial, c._kind, c._is_weight)
 
 
 def conform(cell: Cell, value: object) -> jax.Array:
     """`value` with the cell's shape and dtype, or the error that a write would raise."""
-    return _source(cell)._conform(value)
+    return cell._conform(value)
 
 
-def cell_like(cell: CellT, value: jax.Array) -> CellT:
+def cell_like(cell: Cell, value: jax.Array, *, stay: bool = False) -> Cell:
     """A new cell of the same class, name and options. Fewer axes mean a member of its stack."""
-    return cell._holding(value)
+    return source_of(cell)._holding(value, stay=stay)
 
 
-def stand_in(cell: CellT, ref: jax.Ref) -> CellT:
+def stand_in(cell: Cell, ref: jax.Ref) -> Cell:
     """As `cell_like`, around an input of the current trace. It ends with that trace."""
-    return cell._like(ref, stand_in=True)
+    return source_of(cell)._like(ref, stand_in=True)
 
 
 def give_name(cell: Cell, name: str) -> None:
     """Unless it has one."""
+    cell = source_of(cell)
     cell._name = cell._name or name or None
+
+
+def mark_as_weight(cell: Cell) -> None:
+    cell._is_weight = True
 
 
 def stack_depths(cell: Cell, path: str) -> tuple[int, ...]:
     """For each leading axis that a Stack gave it: how many parts of `path` lie within a member."""
+    if isinstance(cell, View):
+        return stack_depths(cell._source, path)[cell._source.ndim - cell.ndim :]
     moved = [entry for entry in cell._moved if f".{path}".endswith(f".{entry[0]}")]
     return max(moved, key=lambda entry: len(entry[0]))[1] if moved else cell._member_depths
 
 
 def set_stack_depths(cell: Cell, depths: tuple[int, ...], only_at: str | None = None) -> None:
     """`only_at` is its path within the members of a second stack that shares it."""
+    if isinstance(cell, View):
+        return
     if only_at is None:
         cell._member_depths, cell._moved = depths, ()
     elif stack_depths(cell, only_at) != depths:
@@ -93,7 +108,7 @@ def invalidate(cell: Cell, reason: str) -> None:
 
 
 def is_valid(cell: Cell) -> bool:
-    return _source(cell)._ref is not None
+    return source_of(cell)._ref is not None
 
 
 def rebind(cell: Cell, value: jax.Array) -> None:
@@ -103,7 +118,57 @@ def rebind(cell: Cell, value: jax.Array) -> None:
     cell._bind(ref)
 
 
-def _source(cell: Cell) -> Cell:
+def leave_pending(cell: Cell, aval: Aval, sharding: Sharding, origin: pending.Origin) -> None:
+    """Gives the cell a new ref with no value, which `origin` will fill."""
+    with keeping(aval.dtype):
+        typed = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
+        ref = internals.placeholder_ref(jax.ref.AbstractRef(jax.typeof(typed), kind=cell._kind))
+    if is_key(aval.dtype):
+        aval = jax.eval_shape(jax.random.key_data, aval)
+    internals.hold(ref, pending.Pending(aval.shape, aval.dtype, sharding, origin))
+    pending.origins[id(ref)] = origin
+    cell._bind(ref)
+
+
+def source_of(cell: Cell) -> Cell:
+    """The cell that has the value, behind any views."""
     while isinstance(cell, View):
         cell = cell._source
     return cell
+
+
+def views_in(cell: Cell) -> Iterator[View]:
+    """The cell, if it is a view, and each view that it reads through."""
+    while isinstance(cell, View):
+        yield cell
+        cell = cell._source
+
+
+def identity_of(cell: Cell) -> Hashable:
+    """Equal for equal views, while their source lives. A traced choice of rows is equal to none."""
+    settings = ((view._family, *view._settings) for view in views_in(cell))
+    return id(source_of(cell)), *(tuple(id(x) if is_traced(x) else x for x in s) for s in settings)
+
+
+def stops_gradient(cell: Cell) -> bool:
+    return any(isinstance(view, Viewed) and view._settings[1] for view in views_in(cell))
+
+
+def part_of(cell: Cell, whole: jax.Array) -> jax.Array:
+    """The cell's rows of a value for its ref, or all of that if it is not a view of rows."""
+    return cell._shown(part_of(cell._source, whole)) if isinstance(cell, Rows) else whole
+
+
+def with_part(cell: Cell, whole: jax.Array, part: jax.Array) -> jax.Array:
+    """The reverse of `part_of`."""
+    if not isinstance(cell, Rows):
+        return part
+    return with_part(cell._source, whole, cell._put(part_of(cell._source, whole), part))
+
+
+def type_of(cell: Cell) -> Aval:
+    """That of the cell's value in this trace."""
+    whole = jax.typeof(ref_of(cell)).inner_aval
+    if not isinstance(cell, Rows):
+        return whole
+    return jax.make_jaxpr(lambda x: part_of(cell, x))(whole).out_avals[0]

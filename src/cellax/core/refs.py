@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from cellax.core import placement, scope
+from cellax.core import pending, placement, scope
 from cellax.core.locks import call_locked, exhaust, lock
 from cellax.core.numerics import is_inexact, is_traced
+from cellax.core.types import Arrays
 from cellax.private_jax import internals
 from cellax.private_jax.checks import verify
 
@@ -122,6 +123,8 @@ def locked(targets: Iterable[jax.Ref]) -> contextlib.AbstractContextManager[None
 
 def held(ref: jax.Ref) -> jax.Array:
     """The array inside a concrete ref, for use while it is locked."""
+    if pending.is_pending(ref):
+        pending.before_use([ref])
     value = internals.held_array(ref)
     if value.is_deleted():
         raise RuntimeError(f"{describe(ref)} has no value. {LOST_REMEDY}")
@@ -132,6 +135,8 @@ def load(ref: jax.Ref) -> jax.Array:
     if not is_direct(ref):
         if (traced := scope.current.scope) is not None:
             traced.accessed[id(ref)] = ref
+        else:  # JAX will take the buffer itself.
+            pending.before_use([ref])
         return ref[...]
     return call_locked(frozenset([id(ref)]), _copy_out, ref)
 
@@ -150,6 +155,9 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
         if (traced := scope.current.scope) is not None:
             traced.accessed[id(ref)] = traced.last_written = ref
             traced.written.add(id(ref))
+        else:
+            pending.before_use([ref])
+            pending.before_write([ref])
         check_spread(ref, value)
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
@@ -176,10 +184,10 @@ def check_spread(ref: jax.Ref, value: jax.Array) -> None:
         )
 
 
-def store_all(targets: Sequence[jax.Ref], values: Sequence[jax.Array]) -> None:
+def store_all(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Writes every value or, if one cannot be placed, none."""
     if all(map(is_direct, targets)):
-        adopt(targets, list(map(placed_copy, targets, values)))
+        adopt(targets, list(map(placed_copy, targets, values)), is_loading=is_loading)
     else:
         for ref, value in zip(targets, values, strict=True):
             store(ref, value)
@@ -200,10 +208,12 @@ def placed_copy(ref: jax.Ref, value: jax.Array) -> jax.Array:
         return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 
 
-def adopt(targets: Sequence[jax.Ref], values: Sequence[jax.Array]) -> None:
+def adopt(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Makes the values, which nobody else may hold, the refs' buffers."""
-    buffers = [internals.buffer_of(value) for value in values]
+    pending.before_write(targets, is_loading=is_loading)
     with locked(targets):
+        pairs = zip(targets, values, strict=True)
+        buffers = [x if pending.is_pending(ref) else internals.buffer_of(x) for ref, x in pairs]
         exhaust(map(setattr, *slots_of(targets), buffers))
 
 

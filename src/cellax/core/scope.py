@@ -78,6 +78,17 @@ def tracing(scope: Scope) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def outside() -> Iterator[None]:
+    """For eager work in the midst of a trace."""
+    saved = vars(current).copy()
+    vars(current).clear()
+    try:
+        yield
+    finally:
+        vars(current).update(saved)
+
+
+@contextlib.contextmanager
 def differentiating() -> Iterator[None]:
     """Marks the time in which the only user code that runs is custom derivative rules."""
     outer, current.differentiating = current.differentiating, True

@@ -1,22 +1,33 @@
 """A view: a cell that reads and writes through another."""
 
 import copy
-from typing import Any
+import functools
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
 
 from cellax.core.cell import Cell
-from cellax.core.types import Aval, Index
+from cellax.core.types import Aval, DType, Index
 
 
 class View(Cell):
-    """Has no value of its own, so a tree lists only its source. A subclass says what it shows.
+    """Has no value of its own, and is of its source's kind. A subclass says what it shows."""
 
-    Its constructor takes the source and then the `_settings`.
-    """
+    _family: ClassVar[type["View"]]  # This class, without the kind.
+    _kind_class: ClassVar[type[Cell]]
+    _is_listed = False  # Else a tree lists the source in its place.
 
-    def __init__(self, source: Cell, *settings: object) -> None:
+    def __new__(cls, source: Cell, *settings: object) -> Self:
+        kind: Any = source._kind_class if isinstance(source, View) else type(source)
+        return object.__new__(_of_kind(cast(Any, cls), kind))
+
+    def __init__(self, source: Cell, *settings: Any) -> None:
         self._source, self._settings = source, settings
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_family" not in vars(cls):
+            Cell._view_classes[cls.__name__] = cls
 
     def _shown(self, value: jax.Array) -> jax.Array:
         """What a read gives for this value of the source."""
@@ -25,7 +36,7 @@ class View(Cell):
     def _over(self, source: Cell | jax.Array) -> Cell | jax.Array:
         """The same view of another cell or, in a snapshot, of an array."""
         if isinstance(source, Cell):
-            return type(self)(source, *self._settings)
+            return self._family(source, *self._settings)
         return self._shown(source)
 
     def get(self, idx: Index = ...) -> jax.Array:
@@ -38,6 +49,10 @@ class View(Cell):
         self._source.addupdate(value, idx)
 
     @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return self._source.sharding
+
+    @property
     def _aval(self) -> Aval:  # type: ignore[override]
         return self._source._aval
 
@@ -47,16 +62,57 @@ class View(Cell):
     def _describe(self) -> str:
         return self._source._describe()
 
+    def _conform(self, value: object) -> jax.Array:
+        return self._source._conform(value)
+
+    def __getattr__(self, name: str) -> Any:
+        """The attributes that a user's kind of cell adds."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # By way of a method of the source, so that the pickle names no private module.
-        return self._source._view, (type(self).__name__, *self._settings)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "View":
-        return type(self)(copy.deepcopy(self._source, memo), *self._settings)
+        return self._source._view, (self._family.__name__, *self._settings)
 
     def __copy__(self) -> "View":
-        return type(self)(self._source, *self._settings)
+        return self._family(self._source, *self._settings)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        Cell._view_classes[cls.__name__] = cls
+    def __deepcopy__(self, memo: dict[int, Any]) -> "View":
+        return self._family(copy.deepcopy(self._source, memo), *self._settings)
+
+
+@functools.cache
+def _of_kind(family: type, kind: type) -> Any:
+    members = {"_family": family, "_kind_class": kind, "__module__": family.__module__}
+    return type(f"{family.__name__}{kind.__name__}", (family, kind), members)
+
+
+class Narrowed(View):
+    """Read in the dtype of its one setting. A slow copy keeps more digits than it shows."""
+
+    @property
+    def dtype(self) -> DType:
+        return self._settings[0]
+
+    def _shown(self, value: jax.Array) -> jax.Array:
+        return value.astype(self.dtype)
+
+
+class Viewed(Narrowed):
+    """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
+
+    def _shown(self, value: jax.Array) -> jax.Array:
+        return super()._shown(jax.lax.stop_gradient(value) if self._settings[1] else value)
+
+    def set(self, value: object, idx: Index = ...) -> NoReturn:
+        self._refuse_to_write()
+
+    def addupdate(self, value: object, idx: Index = ...) -> NoReturn:
+        self._refuse_to_write()
+
+    def _refuse_to_write(self) -> NoReturn:
+        raise TypeError(
+            f"Cannot write to {self._describe()} through cx.view, which only reads it. Write to "
+            "the model that the view was made of."
+        )

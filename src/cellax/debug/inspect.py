@@ -13,7 +13,7 @@ from cellax.core.refs import Use
 from cellax.core.types import Args, Arrays, Kwargs
 from cellax.debug.printing import Printer
 from cellax.program.trace import Program, trace_call
-from cellax.runtime.executable import temporary_bytes
+from cellax.runtime.lowering import temporary_bytes
 from cellax.runtime.signature import Parameters
 
 

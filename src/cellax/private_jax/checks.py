@@ -73,4 +73,5 @@ def _equations_work() -> bool:
 def _lowering_works() -> bool:
     traced = jax.jit(lambda: None).trace()
     lowered = traced.lower()
-    return internals.text_tells_all(lowered) and internals.inner_places(traced, lowered) == ()
+    extras = internals.inner_places(traced, lowered), internals.compiler_options(lowered)
+    return internals.text_tells_all(lowered) and extras == ((), ())

@@ -27,6 +27,7 @@ try:
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
+    ConcreteRef: Any = core.Ref
     is_eager: Callable[[], bool] = core.trace_state_clean
     trace_settings: Callable[[], Hashable] = config.trace_context
     outside_traces: Callable[[], contextlib.AbstractContextManager[None]] = core.eval_context
@@ -38,6 +39,10 @@ except (ImportError, AttributeError) as error:
 
 def jit_is_disabled() -> bool:
     return config.disable_jit.value
+
+
+def has_host_refs() -> bool:
+    return jax.__version_info__ >= (0, 12)
 
 
 def checks_values() -> bool:
@@ -70,6 +75,11 @@ def on_clear_caches(cache: object) -> None:
 def held_array(ref: Any) -> jax.Array:
     """The array inside a concrete ref. It goes stale at the next donation: never hand it out."""
     return ref._refs._buf
+
+
+def hold(ref: Any, value: object) -> None:
+    """Puts `value` where `held_array` finds it."""
+    ref._refs._buf = value
 
 
 def buffer_slot(ref: Any) -> tuple[object, str]:
@@ -169,3 +179,7 @@ def inner_places(traced: jax.stages.Traced, lowered: Any) -> tuple[Hashable, ...
     """The shardings and memory kinds that a program's own operations ask for."""
     shardings = lowered._lowering.compile_args["intermediate_shardings"]
     return *shardings, *pxla.jaxpr_transfer_mem_kinds(traced.jaxpr.jaxpr)
+
+
+def compiler_options(lowered: Any) -> Hashable:
+    return tuple(lowered._lowering._compiler_options_kvs)

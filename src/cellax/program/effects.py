@@ -68,7 +68,8 @@ def _note_opaque_use(eqn: JaxprEqn, handed: Mapping[Var, _Tracked]) -> None:
             raise TypeError(f"A custom_{rule} function uses {tracked}. {CUSTOM_RULE_REMEDY}")
         if role is not Role.PASSIVE and tracked.cell is not None:
             _refuse(eqn, tracked)
-        tracked.use |= Use.READ | Use.WRITE if var in written else Use.READ
+        is_written = var in written and role is not Role.PASSIVE
+        tracked.use |= Use.READ | Use.WRITE if is_written else Use.READ
 
 
 def _refuse(eqn: JaxprEqn, tracked: _Tracked) -> NoReturn:

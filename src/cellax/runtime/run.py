@@ -13,6 +13,7 @@ from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.trace import trace_call
 from cellax.runtime.executable import Executable
+from cellax.runtime.lowering import jit_on_buffers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,7 +64,9 @@ def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     if not internals.is_eager() or internals.jit_is_disabled():
         return fn(*args, **kwargs)
     program, arrays = trace_call(fn, args, kwargs)
-    return program.outputs.fill(Executable(program, arrays, donate=False)(arrays))
+    return program.outputs.fill(
+        Executable(program, jit_on_buffers(program, donate=False), arrays)(arrays)
+    )
 
 
 def _as_array(value: ArrayLike) -> jax.Array:

@@ -15,6 +15,11 @@ from cellax.private_jax.internals import ConcreteArray, call_settings
 from cellax.program.skeleton import is_numeric
 
 
+def is_traceable(leaf: object) -> bool:
+    """A `ShapeDtypeStruct` stands for an array in `lower`."""
+    return is_numeric(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
 class Static:
     """A static argument: a leaf, so that the tree functions pass it whole."""
 
@@ -119,7 +124,7 @@ class Parameters:
 
 
 def _in_words(leaf: object) -> str:
-    if is_numeric(leaf):
+    if is_traceable(leaf):
         aval = jax.typeof(leaf)
         return f"weakly typed {type_text(aval)}" if aval.weak_type else aval.str_short()
     if isinstance(leaf, Static) and not isinstance(leaf.value, Opaque):

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,16 +13,20 @@ from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
 from cellax.program.trace import Program
 from cellax.runtime.executable import Executable
+from cellax.runtime.lowering import jit_on_buffers
 from cellax.runtime.run import Pure, run
 
 
 class CachedTrace:
     """One trace of a function, ready to run eagerly or under another trace."""
 
-    def __init__(self, program: Program, donate: bool) -> None:
-        self.program, self.donate = program, donate
+    def __init__(
+        self, program: Program, donate: bool, compiler_options: Mapping[str, Any] | None
+    ) -> None:
+        self.program, self._options = program, (donate, compiler_options)
         self.executable: Executable | None = None
         self.forget: Callable[..., object] = lambda: None
+        self.is_kept = False
         self._watchers: list[object] = []
         outputs = program.outputs
         self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
@@ -31,8 +35,12 @@ class CachedTrace:
         if not internals.is_eager():
             return run(self.program.refs, self.program.uses, self._staged, arrays)
         if self.executable is None:
-            self.executable = Executable(self.program, arrays, donate=self.donate)
+            self.executable = Executable(self.program, self.jitted, arrays)
         return self.executable(arrays)
+
+    @functools.cached_property
+    def jitted(self) -> jax.stages.Wrapped:
+        return jit_on_buffers(self.program, *self._options)
 
     @functools.cached_property
     def _staged(self) -> Pure:
@@ -59,7 +67,7 @@ class CachedTrace:
             outputs = outputs._replace(leaves=[weak.get(id(x), x) for x in outputs.leaves])
             self.program.outputs = outputs
             self.rebuild = functools.partial(_fill_with_arguments, outputs)
-        table[key] = self
+        table[key], self.is_kept = self, True
 
 
 class _Weak(weakref.ref[object]):
@@ -83,4 +91,5 @@ class History:
     def cache_clear(self) -> None:
         for cached in list(self.traces):
             cached.forget()
+            cached.is_kept = False
         self.count = 0

@@ -12,9 +12,10 @@ from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.checks import check_count
 from cellax.core.kinds import Param, State
+from cellax.core.nodes import KINDS, LEAF
 from cellax.core.numerics import widened
 from cellax.core.opaque import is_opaque
-from cellax.core.protocol import conform
+from cellax.core.protocol import conform, describe, stops_gradient, type_of
 from cellax.core.types import Args, Kwargs, PyTree
 from cellax.core.warning import warn
 from cellax.program.trace import name_of
@@ -24,13 +25,15 @@ from cellax.train.loss_scale import LossScale
 from cellax.train.unstacking import apart, layout_of, together
 from cellax.transforms.atomic import atomic
 from cellax.transforms.autodiff.grad import of_params, trainable
+from cellax.trees.frozen import thaw
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
-from cellax.trees.paths import cells
-from cellax.trees.shard import beside
+from cellax.trees.paths import cell_paths, cells, unlisted_views
+from cellax.trees.shard import beside, like
 from cellax.trees.values import check_like, read, write
 
 R = TypeVar("R")
+_DEVICE = jax.memory.Space.Device
 
 
 class Optimizer(Module):
@@ -47,6 +50,8 @@ class Optimizer(Module):
     1.0 0.5
     """
 
+    _cx_unviewed = ("_params",)
+
     def __init__(
         self,
         params: PyTree,
@@ -61,8 +66,8 @@ class Optimizer(Module):
             )
         self._params = trainable(params)
         warn_of_hidden_cells(params, "Optimizer", Param)
-        # Not `tx.init`: it holds the first values of injected settings, which members of a
-        # Stack may differ in.
+        _warn_of_stopped_params(params, self._params)
+        self._init = _Initializer(tx.init)
         self._update = optax.with_extra_args_support(tx).update
         self._layout = layout_of(self._params) if unstack else {}
         state = tx.init(apart(read(self._params), self._layout))
@@ -88,8 +93,30 @@ class Optimizer(Module):
     def _cx_followers(self) -> list[tuple[Cell, Cell]]:
         return self._with_params((self.state, cells(self.loss_scale)))
 
+    def _cx_sources(self) -> list[Cell]:
+        return list(self._params.values())
+
+    def _cx_restart(self) -> None:
+        self._reset()
+
     def _cx_parts(self) -> dict[str, Any]:
-        return {name: v for name, v in super()._cx_parts().items() if name != "_params"}
+        return {
+            name: v for name, v in super()._cx_parts().items() if name not in ("_params", "_init")
+        }
+
+    def reset(self) -> None:
+        """Sets the state to `tx.init` of the present parameters.
+
+        It keeps injected hyperparameters and the loss scale.
+        """
+        run_compiled(self._reset)
+
+    def _reset(self) -> None:
+        fresh = jax.tree.leaves(self._init(apart(read(self._params), self._layout)))
+        slots = jax.tree.leaves_with_path(self.state, is_opaque)
+        for (keys, slot), value in zip(slots, fresh, strict=True):
+            if jax.tree_util.GetAttrKey("hyperparams") not in keys:
+                slot.set(like(slot, jnp.asarray(value)))
 
     def update(self, grads: Mapping[str, ArrayLike], **extra_args: Any) -> None:
         """Applies gradients that are keyed like `cells(params, Param)`."""
@@ -156,9 +183,62 @@ class Optimizer(Module):
 
     def _step(self, grads: dict[str, jax.Array], extra_args: dict[str, Any]) -> None:
         params, grads = apart(read(self._params), self._layout), apart(grads, self._layout)
-        updates, state = self._update(grads, read(self.state), params, **extra_args)
+        slots, structure = jax.tree.flatten(thaw(self.state), is_opaque)
+        old = [_as_following(param, slot.get()) for slot, param in self._with_params(self.state)]
+        updates, state = self._update(
+            grads, jax.tree.unflatten(structure, old), params, **extra_args
+        )
         params = together(optax.apply_updates(params, updates), self._layout)
+        new = jax.tree.leaves(state)
+        if len(new) == len(slots):  # Else `write` says what differs.
+            state = jax.tree.unflatten(jax.tree.structure(state), map(_as_stored, slots, new))
         write((self._params, self.state), (params, state))
+
+
+class _Initializer:
+    """`tx.init`, which holds the first values of injected settings. The members of a Stack may
+    differ in those, and `reset` keeps them, so any two of these count as alike."""
+
+    def __init__(self, init: optax.TransformInitFn) -> None:
+        self.init = init
+
+    def __call__(self, params: optax.Params) -> optax.OptState:
+        return self.init(params)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Initializer)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+KINDS[_Initializer] = LEAF
+
+
+def _as_following(param: Cell, value: jax.Array) -> jax.Array:
+    """A slot that `shard(slots=)` has placed apart comes to its parameter for the update."""
+    if value.shape == param.shape:
+        return like(param, value)
+    given = jax.typeof(value)
+    value = value if given.memory_space == _DEVICE else jax.device_put(value, _DEVICE)
+    is_apart = any(given.sharding.spec) and not any(type_of(param).sharding.spec)
+    return jax.sharding.reshard(value, given.sharding.update(spec=jax.P())) if is_apart else value
+
+
+def _as_stored(slot: Cell, value: ArrayLike) -> ArrayLike:
+    return like(slot, value) if isinstance(value, jax.Array) else value
+
+
+def _warn_of_stopped_params(tree: PyTree, params: Mapping[str, Param]) -> None:
+    stopped = {path for path, view in unlisted_views(tree).items() if stops_gradient(view)}
+    for cell, names in cell_paths(tree).items() if stopped else ():
+        if names[0] in params and stopped.issuperset(names):
+            warn(
+                f"Optimizer reaches '{names[0]}', which is {describe(cell)}, only through a view "
+                "with stop_gradient. Weight decay would still shrink it: give the optimiser only "
+                "the part that trains."
+            )
+            return
 
 
 def _slot(value: ArrayLike, param: Cell) -> Cell:

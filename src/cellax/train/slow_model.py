@@ -2,23 +2,38 @@
 
 import functools
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.kinds import Narrowed, Rng, State
-from cellax.core.protocol import give_name, set_stack_depths, stack_depths, traits
+from cellax.core.kinds import Rng, State
+from cellax.core.protocol import (
+    give_name,
+    mark_as_weight,
+    set_stack_depths,
+    source_of,
+    stack_depths,
+    traits,
+)
 from cellax.core.types import PyTree
+from cellax.core.view import Narrowed, Viewed
+from cellax.program.skeleton import is_numeric
 from cellax.transforms.jit import jit
+from cellax.trees import paths
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cell_paths
-from cellax.trees.shard import beside
+from cellax.trees.rows import refuse_rows
+from cellax.trees.shard import beside, like
+
+Schedule = Callable[[jax.Array], ArrayLike]
 
 
 class SlowModel(Module):
@@ -26,6 +41,7 @@ class SlowModel(Module):
 
     Calls 0, `every`, 2·`every`… of `update()` do `slow += rate * (source - slow)`. Floats are kept
     in at least float32 and used in the source's dtype; other dtypes are copied; an `Rng` is shared.
+    `rate` may be a function of the number of updates made so far, such as an optax schedule.
 
     >>> model = {"w": cx.Param(0.0)}
     >>> slow = cx.SlowModel(model, rate=0.25)
@@ -36,15 +52,19 @@ class SlowModel(Module):
     """
 
     # The prefix keeps our names clear of the source's, which `__getattr__` passes on.
-    _cx_rate: float
+    _cx_rate: float | Schedule
     _cx_every: int
     _cx_copy: PyTree
     _cx_pairs: tuple[tuple[Cell, State], ...]
     _cx_own: dict[str, State]
 
-    def __init__(self, source: PyTree, *, rate: float = 1.0, every: int = 1) -> None:
-        if not (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1):
-            raise ValueError(f"rate must be a number above 0 and at most 1, not {rate!r}.")
+    _cx_unviewed = ("_cx_pairs", "_cx_own")
+
+    def __init__(self, source: PyTree, *, rate: float | Schedule = 1.0, every: int = 1) -> None:
+        if not (callable(rate) or (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1)):
+            raise ValueError(
+                f"rate must be a number above 0 and at most 1, or a schedule, not {rate!r}."
+            )
         if not (isinstance(every, numbers.Integral) and every >= 1):
             raise ValueError(f"every must be an integer from 1 up, not {every!r}.")
         found = {c: names for c, names in cell_paths(source).items() if not isinstance(c, Rng)}
@@ -54,14 +74,23 @@ class SlowModel(Module):
                 "with cx.wrap."
             )
         warn_of_hidden_cells(source, "SlowModel")
+        refuse_rows({names[0]: cell for cell, names in found.items()}, "SlowModel", "")
         kept = {cell: _kept_copy(cell, names[0]) for cell, names in found.items()}
-        used = {id(c): k if k.dtype == c.dtype else Narrowed(k, c.dtype) for c, k in kept.items()}
-        self._cx_rate, self._cx_every = float(rate), int(every)
-        self._cx_copy = substitute(source, used)
+        self._cx_rate, self._cx_every = rate if callable(rate) else float(rate), int(every)
+        self._cx_copy = substitute(source, {id(c): _as_used(c, k) for c, k in kept.items()})
         self._cx_pairs = tuple(kept.items())
         self._cx_own = {name: kept[cell] for cell, names in found.items() for name in names}
-        if every > 1:
-            self._cx_own["_phase"] = State(beside(next(iter(kept)), jnp.int32(0)))
+        for name, is_needed in ("_phase", every > 1), ("_count", callable(rate)):
+            if is_needed and name in self._cx_own:
+                raise ValueError(f"SlowModel needs the path '{name}' itself. Rename that cell.")
+            if is_needed:
+                self._cx_own[name] = State(beside(next(iter(kept)), jnp.int32(0)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for source, kept in self._cx_pairs:
+            if isinstance(source, Cell) and isinstance(kept, Cell) and traits(source).is_weight:
+                mark_as_weight(kept)
 
     @jit
     def update(self) -> None:
@@ -75,12 +104,38 @@ class SlowModel(Module):
             phase.set((count + 1) % self._cx_every)
 
     def _cx_move(self) -> None:
+        rate: Any = self._cx_rate
+        if callable(rate):
+            count = self._cx_own["_count"]
+            rate = rate(count.get())
+            if not is_numeric(rate) or jnp.shape(rate):
+                raise TypeError(f"The schedule of a SlowModel must give one number, not {rate!r}.")
+            count.set(optax.safe_increment(count.get()))
         for source, kept in self._cx_pairs:
-            new = source.get()
-            if self._cx_rate < 1 and numerics.is_inexact(kept.dtype):
-                new = _towards(kept.get(), new, self._cx_rate)
+            new = like(kept, source.get(), on_device=True)
+            if numerics.is_inexact(kept.dtype) and (callable(self._cx_rate) or rate < 1):
+                old = like(kept, kept.get(), on_device=True)
+                new = (_by_schedule if callable(self._cx_rate) else _towards)(old, new, rate)
             with refs.marked(refs.Use.COPY):
                 kept.set(new)
+
+    def _cx_sources(self) -> list[Cell]:
+        return [source for source, _ in self._cx_pairs]
+
+    def _cx_restart(self) -> None:
+        for source, kept in self._cx_pairs:
+            kept.set(like(kept, source.get()))
+
+    def _cx_retype(self) -> None:
+        used = {id(kept): _as_used(source, kept) for source, kept in self._cx_pairs}
+        for _, node, _ in paths.walk(self._cx_copy):
+            if (
+                isinstance(node, Narrowed)
+                and not isinstance(node, Viewed)
+                and id(source_of(node)) in used
+            ):
+                used[id(node)] = used[id(source_of(node))]
+        self.__setstate__({**self.__getstate__(), "_cx_copy": substitute(self._cx_copy, used)})
 
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
@@ -114,10 +169,20 @@ class SlowModel(Module):
 
 
 @functools.partial(jax.jit, inline=True)  # Traced once for each shape, not for each cell.
-def _towards(slow: jax.Array, fast: jax.Array, rate: float) -> jax.Array:
+def _towards(slow: jax.Array, fast: jax.Array, rate: ArrayLike) -> jax.Array:
     # An infinite entry, as in a mask, has no finite distance to anything.
     finite = jax.lax.select(abs(slow) == jnp.inf, jnp.zeros_like(slow), slow)
     return slow + rate * (fast.astype(slow.dtype) - finite)
+
+
+@functools.partial(jax.jit, inline=True)
+def _by_schedule(slow: jax.Array, fast: jax.Array, rate: ArrayLike) -> jax.Array:
+    rate = jnp.asarray(rate).astype(slow.dtype)
+    return jnp.where(rate == 1, fast.astype(slow.dtype), _towards(slow, fast, rate))
+
+
+def _as_used(source: Cell, kept: State) -> Cell:
+    return kept if kept.dtype == source.dtype else Narrowed(kept, source.dtype)
 
 
 def _kept_copy(cell: Cell, path: str) -> State:

@@ -4,35 +4,62 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
 import numpy as np
 
 from cellax.core.checks import check_count
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
-from cellax.core.types import Args, Kwargs, PyTree
+from cellax.core.protocol import identity_of, source_of
+from cellax.core.types import Args, Kwargs
+from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
-from cellax.program.skeleton import is_numeric, split
+from cellax.program.skeleton import split
 from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.lowering import Lowering
 from cellax.runtime.signature import (
     Parameters,
     Static,
     cache_key,
     differences,
+    is_traceable,
     numpy_type,
     settings_token,
 )
+from cellax.runtime.stages import Lowered
 from cellax.runtime.traces import CachedTrace, History
 from cellax.transforms.transformed import Transformed
 from cellax.util._keys import typed_key
 
 P = ParamSpec("P")
+Rest = ParamSpec("Rest")
 R = TypeVar("R")
+Result = TypeVar("Result", covariant=True)
 _flatten = jax.tree_util.default_registry.flatten
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
+
+
+class Step(Protocol[P, Result]):
+    """What `jit` returns."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Result: ...
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered[P, Any]:
+        """As JAX's, for arrays or `ShapeDtypeStruct`s. Once compiled, the step compiles nothing."""
+
+    def clear_cache(self) -> None:
+        """Frees the traces, and restarts the count of `max_traces`."""
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Rest], Result]", instance: object, owner: type | None = None
+    ) -> Callable[Rest, Result]: ...
 
 
 @overload
@@ -43,7 +70,8 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
-) -> Callable[P, R]: ...
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Step[P, R]: ...
 
 
 @overload
@@ -53,7 +81,8 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
-) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
 
 def jit(
@@ -63,6 +92,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Compiles `fn`, and updates the cells that it writes in place. Works on methods.
 
@@ -73,6 +103,9 @@ def jit(
         donate: Whether written cells donate their memory to the result. If False, a call that
             fails leaves every cell as it was.
         max_traces: A trace past this many raises, and says which argument changed.
+        compiler_options: XLA's flags for this step. Inside another trace, the outermost rules.
+
+    The result also has `lower(*args, **kwargs)`, as JAX's has, and `clear_cache()`.
 
     >>> calls = cx.State(0)
     >>> @cx.jit
@@ -83,9 +116,14 @@ def jit(
     2.0 4.0 2
     """
     check_count(max_traces, "max_traces")
+    if not (compiler_options is None or isinstance(compiler_options, Mapping)):
+        raise TypeError(
+            f"compiler_options must be a dict of XLA's flags, not {compiler_options!r}."
+        )
+    options = static_argnums, static_argnames, donate, max_traces, compiler_options
     if fn is None:
-        return lambda fn: _Jit(fn, static_argnums, static_argnames, donate, max_traces)
-    return _Jit(fn, static_argnums, static_argnames, donate, max_traces)
+        return lambda fn: _Jit(fn, *options)
+    return _Jit(fn, *options)
 
 
 class _Jit(Transformed):
@@ -96,11 +134,13 @@ class _Jit(Transformed):
         names: str | Iterable[str],
         donate: bool,
         max_traces: int | None,
+        compiler_options: Mapping[str, Any] | None,
     ) -> None:
         super().__init__(fn)
         self._parameters = Parameters(fn, numbers, names)
         self._has_static = bool(self._parameters.numbers or self._parameters.names)
         self._donate, self._max_traces = donate, max_traces
+        self._compiler_options = dict(compiler_options or {})
 
     @property
     def _history(self) -> History:
@@ -108,7 +148,7 @@ class _Jit(Transformed):
         return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Most calls pass only modules and arrays, for which `_call` would make the same key. For
+        # Most calls pass only modules and arrays, for which `_lookup` would make the same key. For
         # any other argument this finds nothing, since the `id` in a key is of a live object.
         if not kwargs:
             owner = args[0] if args and isinstance(args[0], Composite) else self
@@ -118,11 +158,36 @@ class _Jit(Transformed):
                 return cached.rebuild(cached.executable(arrays))
         if jit_is_disabled():
             return self._fn(*args, **kwargs)
+        cached, arrays = self._find(args, kwargs)
+        return cached.rebuild(cached.run(arrays))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered[..., Any]:
+        cached, arrays = self._find(args, kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            found, arrays = self._find(args, kwargs, only=cached)
+            return found.rebuild(found.run(arrays))
+
+        return Lowered(Lowering(cached.program, cached.jitted, arrays), call)
+
+    def clear_cache(self) -> None:
+        self._history.cache_clear()
+
+    def _find(
+        self, args: Args, kwargs: Kwargs, only: CachedTrace | None = None
+    ) -> tuple[CachedTrace, list[jax.Array]]:
+        """The trace for a call, and the arrays to run it on. While `only` lasts, none is made."""
         if self._has_static:
             args, kwargs = self._parameters.mark_static(args, kwargs)
-        return self._call(args, kwargs, is_opaque)
+        return self._lookup(args, kwargs, is_opaque, only)
 
-    def _call(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> PyTree:
+    def _lookup(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        is_leaf: Callable[[object], bool],
+        only: CachedTrace | None,
+    ) -> tuple[CachedTrace, list[jax.Array]]:
         # No Python here may grow with the number of cells in a module.
         is_flat = is_leaf is is_opaque and not kwargs and all(map(isinstance, args, _leaf_types))
         leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_leaf)
@@ -130,7 +195,7 @@ class _Jit(Transformed):
         key = cache_key(
             self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
         )
-        arrays = [x for x in leaves if type(x) is ConcreteArray or is_numeric(x)]
+        arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
         owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
         cached = owner._cx_memo.get(key)
@@ -139,17 +204,26 @@ class _Jit(Transformed):
                 # Snapshots are pytrees of arrays, so like ones share a trace. A function that
                 # needs their values as it is traced gets one trace for each.
                 with contextlib.suppress(*_NEEDS_VALUES):
-                    return self._call(args, kwargs, hides_arrays)
-            cached = CachedTrace(self._trace(args, kwargs, is_leaf), self._donate)
+                    return self._lookup(args, kwargs, hides_arrays, only)
+            if only is not None and only.is_kept:
+                raise TypeError(
+                    f"This was compiled for other arguments of {name_of(self._fn)}. Call the step "
+                    "itself, or lower it again."
+                )
+            program = self._trace(args, kwargs, is_leaf)
+            cached = CachedTrace(program, self._donate, self._compiler_options)
             cached.keep(owner._cx_memo, key, by_identity)
             self._history.traces.add(cached)
-        return cached.rebuild(cached.run(arrays))
+        return cached, arrays
 
     def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
         if type(leaf) is np.ndarray:
             return numpy_type(leaf.shape, leaf.dtype, settings_token())
-        if not isinstance(leaf, Opaque) and is_numeric(leaf):
+        if not isinstance(leaf, Opaque) and is_traceable(leaf):
             return jax.typeof(leaf)
+        if isinstance(leaf, View):
+            by_identity.append(source_of(leaf))
+            return identity_of(leaf)
         if isinstance(leaf, Opaque | jax.Ref) or self._parameters.is_self(leaf, args):
             by_identity.append(leaf)
             return id(leaf)
@@ -180,7 +254,7 @@ class _Jit(Transformed):
                 f"{differences(history.last_summary, summary)}. Keep that the same, or raise the "
                 "limit."
             )
-        arrays, skeleton = split((args, kwargs), is_numeric, is_leaf)
+        arrays, skeleton = split((args, kwargs), is_traceable, is_leaf)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
         call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
         try:
@@ -188,7 +262,7 @@ class _Jit(Transformed):
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
             leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())), is_leaf)
-            names = [name for name, leaf in leaves.items() if is_numeric(leaf)]
+            names = [name for name, leaf in leaves.items() if is_traceable(leaf)]
             for number in {int(n) for n in re.findall(r"\barrays\[(\d+)\]", str(error))}:
                 if number < len(names) and f"function {name} " in str(error):
                     error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")

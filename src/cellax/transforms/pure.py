@@ -14,6 +14,7 @@ from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.trace import trace_call
 from cellax.transforms.transformed import Transformed
 from cellax.trees.paths import cells
+from cellax.trees.rows import refuse_rows
 from cellax.trees.values import check_like
 
 P = ParamSpec("P")
@@ -37,10 +38,13 @@ def pure(
 
 
 class _Pure(Transformed):
+    _cx_unviewed = ("_cells",)
+
     def __init__(self, fn: Callable[..., Any], tree: PyTree) -> None:
         super().__init__(fn)
         del self.__wrapped__  # The signature is not that of `fn`.
         self._cells = cells(tree)
+        refuse_rows(self._cells, "pure", "")
 
     def __call__(self, values: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         check_like(values, self._cells, "values", "cx.read(cx.cells(tree))")

@@ -1,6 +1,6 @@
 """Copies of a tree with other things in place of some leaves. Ties survive; methods rebind."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from cellax.core import numerics
@@ -21,13 +21,18 @@ def substitute(
     tree: PyTree, replacements: Mapping[int, object], *, snapshot: bool = False
 ) -> PyTree:
     """A copy of `tree` with `replacements[id(leaf)]` for each leaf that has one."""
-    twin = Copier(lambda _, leaf: replacements.get(id(leaf), leaf), snapshot).copy(tree, "")
-    refuse_originals(twin, replacements)
+    copier = Copier(lambda _, leaf: leaf, snapshot)
+    copier.replacements = replacements
+    twin = copier.copy(tree, "")
+    refuse_originals(twin, replacements, replacements.values())
     return twin
 
 
-def refuse_originals(twin: PyTree, replaced: Container[int]) -> None:
-    for path, held in reachable_cells(twin):
+def refuse_originals(
+    twin: PyTree, replaced: Container[int], allowed: Iterable[object] = ()
+) -> None:
+    """`allowed` may hold the cells that were replaced, as a view of them does."""
+    for path, held in reachable_cells(twin, map(id, allowed)):
         if id(held) in replaced:
             raise TypeError(
                 "A copy would go on using the original's "
@@ -41,9 +46,12 @@ class Copier:
     def __init__(self, new_leaf: Callable[[str, Any], Any], snapshot: bool = False) -> None:
         self.new_leaf, self.snapshot = new_leaf, snapshot
         self.twins: dict[int, PyTree] = {}
+        self.replacements: Mapping[int, object] = {}  # By id, for leaves and views.
         self.depth = 0
 
     def copy(self, node: PyTree, path: str) -> PyTree:
+        if id(node) in self.replacements:
+            return self.replacements[id(node)]
         if id(node) in self.twins and (self.depth or not numerics.is_array(node)):
             return self.twins[id(node)]
         if isinstance(node, Composite):

@@ -9,7 +9,7 @@ from cellax.core.cell import Cell
 from cellax.core.nodes import LEAF, Parts, branches, holdings, join, kind_of
 from cellax.core.numerics import is_array
 from cellax.core.opaque import Composite, hides_arrays
-from cellax.core.protocol import describe
+from cellax.core.protocol import describe, source_of
 from cellax.core.types import PyTree
 from cellax.core.warning import warn
 from cellax.trees import paths
@@ -24,11 +24,11 @@ _MOST_NAMED = 5
 def warn_of_hidden_cells(tree: PyTree, action: str, kind: type[Cell] = Cell) -> None:
     """For cells in the attributes of a plain object, which have no path."""
     leaves = list(paths.leaves(tree))
-    listed = {id(leaf) for _, leaf in leaves}
+    listed = {id(source_of(leaf)) for _, leaf in leaves if isinstance(leaf, Cell)}
     counts = collections.Counter[type]()
     for path, leaf in leaves:
         counts[type(leaf)] += 1
-        if kind_of(leaf) is LEAF or counts[type(leaf)] > _MOST_OF_A_CLASS:
+        if isinstance(leaf, Cell) or kind_of(leaf) is LEAF or counts[type(leaf)] > _MOST_OF_A_CLASS:
             continue
         for inner, cell in _cells_within(leaf, path):
             if isinstance(cell, kind) and id(cell) not in listed:

@@ -5,8 +5,10 @@ from typing import Any, TypeVar, overload
 
 from cellax.core.cell import Cell
 from cellax.core.nodes import Parts, branches, join
-from cellax.core.protocol import describe, stack_depths
+from cellax.core.protocol import describe, source_of, stack_depths, views_in
+from cellax.core.rows import Rows
 from cellax.core.types import PyTree
+from cellax.core.view import View
 
 CellT = TypeVar("CellT", bound=Cell)
 
@@ -41,7 +43,17 @@ def cell_paths(tree: PyTree) -> dict[Cell, list[str]]:
                     f"'{path}'. Rename one of the keys or attributes that lead to them."
                 )
             found.setdefault(leaf, []).append(path)
+    # Rows that are kept beside their stack are not listed twice.
+    for rows in [cell for cell in found if isinstance(cell, Rows)]:
+        if any(wider in found for wider in [*views_in(rows), source_of(rows)][1:]):
+            del found[rows]
     return found
+
+
+def unlisted_views(tree: PyTree) -> dict[str, View]:
+    """The views in `tree` for which `cells` lists the source, by path."""
+    found = leaves(tree, lambda _, node: isinstance(node, Cell))
+    return {p: x for p, x in found if isinstance(x, View) and not isinstance(x, Rows)}
 
 
 def walk(
@@ -68,9 +80,13 @@ def leaves(
     return ((path, node) for path, node, children in walk(tree, is_leaf) if children is None)
 
 
+def parts_of(path: str) -> list[str]:
+    return path.split(".") if path else []
+
+
 def member_path(cell: Cell, path: str, index: tuple[int, ...]) -> str:
     """The path that one member's part of a stacked cell would have if the stacks were lists."""
-    parts = path.split(".") if path else []
+    parts = parts_of(path)
     length = len(parts)
     for number, depth in reversed(list(zip(index, stack_depths(cell, path), strict=True))):
         parts.insert(max(length - depth, 0), str(number))

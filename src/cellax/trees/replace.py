@@ -7,7 +7,7 @@ from cellax.core.cell import Cell
 from cellax.core.kinds import Rng
 from cellax.core.nodes import Parts, branches, holdings, join
 from cellax.core.opaque import Composite
-from cellax.core.protocol import describe
+from cellax.core.protocol import describe, source_of
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.types import PyTree
 from cellax.core.warning import warn
@@ -42,7 +42,7 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     """
     twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
     old, new = (_trail(root, "", path)[-1][1] for root in (tree, twin))
-    dropped = {x for _, x in paths.leaves(old) if isinstance(x, Cell) and not isinstance(x, Rng)}
+    dropped = {source_of(x) for x in paths.cell_paths(old) if not isinstance(x, Rng)}
     dropped -= {cell for _, cell in reachable_cells(new, skipped=[id(twin)] if path else [])}
     for place, cell, is_tie in _users(twin, dropped) if dropped else ():
         if is_tie and tied is False:
@@ -113,7 +113,7 @@ def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bo
     modules = {id(node) for _, node, _ in nodes if isinstance(node, Composite)}
     for path, node, children in nodes:
         if isinstance(node, Cell):
-            if node in cells:
+            if source_of(node) in cells:
                 yield path, node, True
         elif children is None or (isinstance(node, Composite) and not isinstance(node, Stack)):
             listed = {id(child) for _, child in children or ()}

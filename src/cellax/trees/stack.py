@@ -1,35 +1,38 @@
 """`Stack`: like members, held as one set of cells with a leading axis."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, refs, scope
+from cellax.core import numerics, scope
 from cellax.core.cell import Cell
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite, Opaque, is_opaque, stood_for
 from cellax.core.protocol import (
     cell_like,
+    conform,
     describe,
     invalidate,
     ref_of,
     set_stack_depths,
+    source_of,
     stack_depths,
     traits,
 )
-from cellax.core.reach import reachable, reachable_cells
+from cellax.core.rows import Choice, Rows, as_index, shape_of
 from cellax.core.scope import serials
-from cellax.core.types import PyTree
+from cellax.core.types import Index, PyTree
 from cellax.private_jax import internals
-from cellax.program.trace import trace
 from cellax.trees import paths
+from cellax.trees.columns import Columns, columns_of, sample_member, traced_arrays, without_rows
 from cellax.trees.copying import substitute
-from cellax.trees.matching import Match
 from cellax.trees.module import Module
 from cellax.trees.paths import cell_paths, cells
+from cellax.trees.rows import choice_of
+from cellax.trees.values import put_all
 
 _MERGED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
@@ -37,13 +40,14 @@ _MERGED = (
 )
 
 
-Columns = dict[Cell, list[Cell]]
+_MOST_CHOICES_KEPT = 64
 
 
 class Stack(Module):
     """`[factory() for _ in range(count)]`, held as one set of cells with a leading axis.
 
     Cells that the factory creates are per member; cells that existed before are shared.
+    `stack[i]`, `stack[a:b]`, `stack[ids]` and a loop give members on rows of the same cells.
 
     >>> rng = cx.Rng(0)
     >>> stack = cx.Stack(lambda: cx.nn.Linear(2, 3, rng=rng), 5)
@@ -66,8 +70,8 @@ class Stack(Module):
                 "For members that exist already, use Stack.of(members)."
             )
         first_serial = next(serials)
-        members = [factory() for _ in range(count)] or [_sample_member(factory)]
-        columns = _columns(members)
+        members = [factory() for _ in range(count)] or [sample_member(factory)]
+        columns = columns_of(members)
         for first, column in list(columns.items()):
             old = [cell for cell in column if traits(cell).serial < first_serial]
             if column[1] is first if count > 1 else old:
@@ -85,12 +89,12 @@ class Stack(Module):
 
         A cell that all of two or more members have is shared; the others are copied.
         """
-        members = list(members)
+        members = without_rows(list(members))
         if not members:
             raise ValueError("Stack.of needs a member to tell shapes from. Use Stack(factory, 0).")
         columns = {
             first: column
-            for first, column in _columns(members).items()
+            for first, column in columns_of(members).items()
             if len(column) == 1 or column[1] is not first
         }
         stack = Composite.__new__(cls)
@@ -109,13 +113,19 @@ class Stack(Module):
     ) -> None:
         """Stacks the columns, but for those that `reused` has, by the id of their first cell."""
         first = members[0]
+        for path, leaf in paths.leaves(first):
+            if isinstance(leaf, Rows) and source_of(leaf) in columns:
+                raise TypeError(
+                    f"A member of a Stack keeps rows of its own stack, at '{path}'. Keep the "
+                    "index, and take the rows where they are used."
+                )
         substitute(
             first, dict.fromkeys(map(id, columns), jnp.zeros(()))
         )  # Fail before any cell ends.
-        stacked, listed = _traced_arrays(members), cell_paths(first)
+        stacked, listed = traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
             path = next(iter(listed.get(cell, ())), "")
-            depths = (len(_parts_of(path)), *stack_depths(cell, path))
+            depths = (len(paths.parts_of(path)), *stack_depths(cell, path))
             if (whole := reused.get(id(cell))) is not None:
                 set_stack_depths(whole, depths, only_at=path)
             else:
@@ -140,7 +150,7 @@ class Stack(Module):
         ]
         columns = {
             first: column
-            for first, column in _columns(members).items()
+            for first, column in columns_of(members).items()
             if (column[1] is not first if self._count > 1 else traits(first).serial > first_serial)
         }
         reused = {
@@ -186,11 +196,11 @@ class Stack(Module):
         if name not in parts:
             raise AttributeError(
                 f"{type(self).__name__} has no attribute '{name}'. To call a method of each "
-                "member, pass the stack to cx.scan as xs."
+                "member, pass the stack to cx.scan as xs; for one, use stack[i]."
             )
         return jax.tree.map(self._part, parts[name], is_leaf=is_opaque)
 
-    def _part(self, part: object) -> object:
+    def _part(self, part: object) -> Any:
         if not isinstance(part, Module):
             return part
         if id(part) not in self._cx_memo:
@@ -198,11 +208,50 @@ class Stack(Module):
             stack.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
         return self._cx_memo[id(part)]
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError(
-            "A Stack has no separate members to loop over. Pass it to cx.scan as xs, or take "
-            "copies with stack.unstack()."
-        )
+    def __getitem__(self, index: Index) -> Any:
+        """A member, or a stack of this class, on rows of the same cells. It may be traced."""
+        choice = choice_of(index, self._count)
+        if numerics.is_traced(choice):
+            return self._rows(choice)
+        # Equal rows are one object, so they share their traces. Lists of rows are without number.
+        known = self._cx_memo.setdefault(Rows, {})
+        known[choice] = known.pop(choice) if choice in known else self._rows(choice)
+        if len(known) > self._count + _MOST_CHOICES_KEPT:
+            del known[next(iter(known))]
+        return known[choice]
+
+    def _rows(self, choice: Choice) -> PyTree:
+        rows = {id(part): _rows_of(part, choice) for part in self._per_member()}
+        member = substitute(self._tree, rows)
+        if not shape_of(choice):
+            return member
+        twin = Composite.__new__(type(self))
+        own = {"_tree": member, "_stacked": tuple(rows.values()), "_count": shape_of(choice)[0]}
+        twin.__setstate__(self.__getstate__() | own)
+        return twin
+
+    def __setitem__(self, index: Index, member: PyTree) -> None:
+        """Writes the values of `member` into a row, but for its keys and the shared cells."""
+        stacked = {source_of(part) for part in self._per_member() if isinstance(part, Cell)}
+        if not stacked:
+            raise TypeError("This Stack has no cells of its own to write to. Is it a snapshot?")
+        given, new = dict(paths.leaves(stood_for(member))), {}
+        found = cell_paths(self[index])
+        listed = {path for names in found.values() for path in names}
+        if unlike := (listed - given.keys()) | (cells(stood_for(member)).keys() - listed):
+            raise ValueError(f"The member and the Stack do not both have {sorted(unlike)}.")
+        for cell, (path, *_) in found.items():
+            if source_of(cell) in stacked and not numerics.is_key(cell.dtype):
+                value = given[path]
+                new[cell] = conform(cell, value.get() if isinstance(value, Cell) else value)
+        put_all(new)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(self._count))
+
+
+def _rows_of(part: Cell | jax.Array, choice: Choice) -> Cell | jax.Array:
+    return Rows(part, choice) if isinstance(part, Cell) else part[as_index(choice)]
 
 
 class Mapped(NamedTuple):
@@ -219,68 +268,6 @@ def unwrap(tree: Opaque) -> Mapped:
         return Mapped(tree._tree, tree._per_member(), len(tree))
     snapshot = tree._cx_arrays() if isinstance(tree, Opaque) else None
     return Mapped(tree, list(cells(tree).values()) if snapshot is None else snapshot[0], None)
-
-
-def mark_stacked_cells(tree: PyTree) -> None:
-    """Tells cells made from the arrays of a snapshot which of their axes are a stack's."""
-    stacks = [(path, node) for path, node, _ in paths.walk(tree) if isinstance(node, Stack)]
-    members = [(len(_parts_of(at)), at, set(map(id, node._per_member()))) for at, node in stacks]
-    for cell, (path, *_) in cell_paths(tree).items() if stacks else ():
-        depths = [
-            len(_parts_of(path)) - length
-            for length, at, ids in members
-            if id(cell) in ids and _parts_of(path)[:length] == _parts_of(at)
-        ]
-        if not stack_depths(cell, path):
-            set_stack_depths(cell, tuple(depths))
-
-
-def _parts_of(path: str) -> list[str]:
-    return path.split(".") if path else []
-
-
-def _columns(members: list[PyTree]) -> Columns:
-    """For each cell of the first member, the cell in its place in every member."""
-    first = members[0]
-    columns = {cell: [cell] for _, cell in reachable_cells(first)}
-    for number, member in enumerate(members[1:], start=1):
-        for cell, partner in Match(first, member, number).partners.items():
-            columns[cell].append(partner)
-    taken: set[Cell] = set()
-    for column in columns.values():
-        distinct = set(column)
-        if len(distinct) not in (1, len(column)) or not taken.isdisjoint(distinct):
-            repeated = next(cell for cell in column if cell in taken or column.count(cell) > 1)
-            raise ValueError(
-                f"{describe(repeated)} stands in several places of a Stack, but not in the same "
-                "place of every member. Share a cell among all members, or among none."
-            )
-        taken |= distinct
-    return columns
-
-
-def _traced_arrays(members: list[PyTree]) -> dict[int, Cell | jax.Array]:
-    """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
-    found = [[x for _, x in reachable(member) if numerics.is_traced(x)] for member in members]
-    return {
-        id(column[0]): jnp.stack(column)
-        for column in zip(*found, strict=True)
-        if column[0] is not column[-1]
-    }
-
-
-def _sample_member(factory: Callable[[], PyTree]) -> PyTree:
-    """A member to take shapes from, made without a trace of it in any other cell."""
-
-    def make_and_drop(*_: object) -> None:
-        factory()
-
-    program = trace(make_and_drop, [])
-    changed = [program.refs[i] for i in program.written]
-    before = [refs.load(ref) for ref in changed]
-    member = factory()
-    refs.store_all(changed, before)
-    return member
 
 
 def _was_written(whole: Cell, index: int, row: Cell) -> bool:

@@ -1,21 +1,25 @@
-"""Between trees of cells and trees of values: `read`, `write` and `wrap`."""
+"""Between trees of cells and trees of values: `read` and `write`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar, overload
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.kinds import Param, State
+from cellax.core.numerics import type_text
 from cellax.core.opaque import stood_for
-from cellax.core.protocol import conform, describe, give_name, ref_of
+from cellax.core.pending import is_pending
+from cellax.core.protocol import conform, describe, ref_of, source_of, type_of, with_part
+from cellax.core.rows import Rows
 from cellax.core.types import PyTree
+from cellax.core.view import View
+from cellax.private_jax import internals
 from cellax.trees import paths
-from cellax.trees.copying import rebuild, substitute
+from cellax.trees.copying import substitute
 from cellax.trees.paths import cell_paths
-from cellax.trees.stack import mark_stacked_cells
 
 T = TypeVar("T")
 
@@ -57,11 +61,48 @@ def write(tree: PyTree, values: PyTree) -> None:
     """
     targets, given, problem = _matched(tree, values)
     if problem and stood_for(tree) is not tree:
-        targets, given, problem = _matched(stood_for(tree), values)
+        targets, given, problem = _matched(tree := stood_for(tree), values)
     if problem:
         raise ValueError(f"The values do not match the tree. {problem}")
-    pairs = [(cell, _agreed_value(cell, names, given)) for cell, names in targets.items()]
-    refs.store_all([ref_of(cell) for cell, _ in pairs], [value for _, value in pairs])
+    views, new = paths.unlisted_views(tree), {}
+    for cell, names in targets.items():
+        offered = [name for name in names if name in given]
+        direct = [name for name in offered if name not in views]
+        changed = direct or [name for name in offered if not shows(views[name], given[name])]
+        if changed:
+            new[cell] = _agreed_value(cell, changed, given)
+        if changed and not direct:
+            new[cell] = _unless_shown(cell, views[changed[0]], given[changed[0]], new[cell])
+    put_all(new)
+
+
+def put_all(values: Mapping[Cell, jax.Array]) -> None:
+    """Gives cells values of their shape and dtype, as `write` and `load` do: all or none."""
+    wholes = {cell: value for cell, value in values.items() if not isinstance(cell, Rows)}
+    rows = {cell: value for cell, value in values.items() if cell not in wholes}
+    with refs.locked(map(ref_of, values)):
+        for cell, value in rows.items():  # Only this can fail, so it runs nothing first.
+            jax.eval_shape(functools.partial(with_part, cell), type_of(source_of(cell)), value)
+        refs.store_all(list(map(ref_of, wholes)), list(wholes.values()), is_loading=True)
+        for cell, value in rows.items():
+            cell.set(value)
+
+
+def shows(view: View, value: Any) -> bool:
+    """Whether `value` is known to be what the view reads, which has lost the source's digits."""
+    return _is_narrowed(view, value) and numerics.same_bits(value, view.get())
+
+
+def _is_narrowed(view: View, value: Any) -> bool:
+    has_its_type = numerics.is_array(value) and type_text(value) == type_text(view)
+    return has_its_type and view.dtype != source_of(view).dtype and not is_pending(ref_of(view))
+
+
+def _unless_shown(cell: Cell, view: View, given: Any, new: jax.Array) -> jax.Array:
+    """Under a trace, `shows` cannot know."""
+    if internals.is_eager() or not _is_narrowed(view, given):
+        return new
+    return jnp.where(jnp.array_equal(given, view.get(), equal_nan=True), cell.get(), new)
 
 
 def _matched(
@@ -94,7 +135,7 @@ def _matched(
 
 def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, object]) -> jax.Array:
     """The one value for a cell, which may have been given under several of its paths."""
-    first, *others = (name for name in names if name in given)
+    first, *others = names
     value = conform(cell, given[first])
     for name in others:
         if given[name] is not given[first] and not numerics.same_bits(
@@ -105,26 +146,6 @@ def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, object]) ->
                 "values. Give it one value, or use two cells."
             )
     return value
-
-
-def wrap(pytree: PyTree, *, trainable: Callable[[str], bool] | None = None) -> PyTree:
-    """`pytree` with a `Param` for each trainable float or complex array, else a `State`.
-
-    >>> cx.wrap({"w": jnp.ones(2), "mean": jnp.zeros(2)}, trainable=lambda path: path == "w")
-    {'w': Param(float32[2]), 'mean': State(float32[2])}
-    """
-
-    def to_cell(path: str, leaf: object) -> object:
-        if not numerics.is_array(leaf):
-            return leaf
-        trains = numerics.is_inexact(leaf.dtype) and (trainable is None or trainable(path))
-        cell = Param(leaf) if trains else State(leaf)
-        give_name(cell, path)
-        return cell
-
-    wrapped = rebuild(pytree, to_cell)
-    mark_stacked_cells(wrapped)
-    return wrapped
 
 
 def check_like(values: PyTree, found: Mapping[str, Cell], name: str, remedy: str) -> None:

@@ -18,6 +18,7 @@ from cellax.transforms.autodiff.objective import Objective
 from cellax.transforms.transformed import Transformed
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
+from cellax.trees.rows import refuse_rows
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -203,6 +204,7 @@ def trainable(tree: PyTree) -> dict[str, Param]:
             f"This {type(tree).__name__} holds no Param. Turn arrays into cells with cx.wrap, "
             "and let a class that holds cells inherit from cx.Module."
         )
+    refuse_rows(params, "A gradient or an optimiser", ", whose other rows then get zeros")
     for param in params.values():
         if not numerics.is_inexact(param.dtype):
             raise TypeError(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cellax.core import numerics, refs, scope
 from cellax.core.kinds import Param
 from cellax.core.numerics import type_text, widened
-from cellax.core.protocol import ref_of
+from cellax.core.protocol import part_of, ref_of, with_part
 from cellax.core.refs import Use
 from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.primitives import has_control_flow
@@ -67,7 +67,7 @@ class Objective:
             )
         self._is_split = self._stages[0].pieces.total > 1
         self._row_axes = self._find_row_axes(call) if self._is_split else {}
-        self._param_refs = [ref_of(param) for param in params]
+        self._params, self._param_refs = params, [ref_of(param) for param in params]
         self._chosen = [
             self._places[id(ref)] for ref in self._param_refs if id(ref) in self._places
         ]
@@ -117,7 +117,7 @@ class Objective:
             next(found) if id(ref) in self._places else refs.zeros_like(ref)
             for ref in self._param_refs
         ]
-        return program.outputs.fill(outputs), [*of_params, *found]
+        return program.outputs.fill(outputs), [*map(part_of, self._params, of_params), *found]
 
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
         """The loss at other values of the params, from the other cells as they are now."""
@@ -125,8 +125,10 @@ class Objective:
             state = [refs.load(ref) for ref in self._held]
 
         def value(params: Sequence[jax.Array]) -> jax.Array:
-            given = {id(ref): x for ref, x in zip(self._param_refs, params, strict=True)}
-            moved = [given.get(id(ref), old) for ref, old in zip(self._held, state, strict=True)]
+            moved = list(state)
+            for cell, ref, x in zip(self._params, self._param_refs, params, strict=True):
+                if (place := self._places.get(id(ref))) is not None:
+                    moved[place] = with_part(cell, state[place], x)
             return self._run(moved, self._arrays, None)[0][0]
 
         return value

@@ -8,11 +8,12 @@ import jax
 from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.protocol import describe, ref_of
-from cellax.core.refs import Use
+from cellax.core.protocol import describe, type_of
+from cellax.core.rows import Rows
 from cellax.core.types import Arrays, Aval, PyTree, PyTreeDef
 from cellax.program.skeleton import is_numeric
 from cellax.program.trace import Program, types_of
+from cellax.transforms.loops.rows import call_on_rows, whole_state
 from cellax.trees.copying import substitute
 from cellax.trees.stack import unwrap
 
@@ -29,7 +30,8 @@ class Members:
     ) -> None:
         self._structure: PyTreeDef
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
-        self._leaves = [leaf for _, leaf in pairs]
+        self._given = [leaf for _, leaf in pairs]
+        self._leaves = list(self._given)
         self._modules: list[
             int
         ] = []  # The places of the cells, modules and stacks that are mapped.
@@ -84,6 +86,17 @@ class Members:
             )
 
     @property
+    def has_rows(self) -> bool:
+        return any(isinstance(cell, Rows) for cell in self.cell_axes)
+
+    def on_plain_cells(self, call: Callable[[PyTree], PyTree], name: str) -> PyTree:
+        """`call(tree)`, with plain cells for the rows of a stack that are mapped."""
+        unflatten = self._structure.unflatten
+        return call_on_rows(
+            lambda leaves: call(unflatten(leaves)), self._given, self._modules, name
+        )
+
+    @property
     def array_types(self) -> list[Aval]:
         types = types_of(self.arrays)
         return [
@@ -93,7 +106,7 @@ class Members:
     @property
     def stand_ins(self) -> list[tuple[Cell, Aval]]:
         return [
-            (cell, numerics.without_axis(jax.typeof(ref_of(cell)).inner_aval, axis))
+            (cell, numerics.without_axis(type_of(cell), axis))
             for cell, axis in self.cell_axes.items()
         ]
 
@@ -130,7 +143,7 @@ class Members:
     def spec_entry(self) -> Hashable:
         """The explicit mesh axes, if any, over which the members are spread."""
         types = [
-            *(jax.typeof(ref_of(cell)) for cell in self.cell_axes),
+            *(type_of(cell) for cell in self.cell_axes),
             *types_of(self.arrays),
         ]
         axes = [*self.cell_axes.values(), *self.array_axes]
@@ -138,19 +151,3 @@ class Members:
 
     def state(self, program: Program) -> list[jax.Ref]:
         return whole_state(program, program.refs, list(self.cell_axes))
-
-
-def whole_state(
-    program: Program, shared: Sequence[jax.Ref], mapped: Sequence[Cell]
-) -> list[jax.Ref]:
-    """The refs behind the program's state: the shared ones, then the mapped ones, whole."""
-    wholes = [ref_of(cell) for cell in mapped]
-    whole_uses = {id(ref): use for ref, use in zip(shared, program.uses, strict=False)}
-    for ref, use in zip(wholes, program.uses[len(shared) :], strict=True):
-        whole = whole_uses.get(id(ref), Use.NONE)
-        if whole and use and (whole | use) & Use.CHANGE:
-            raise ValueError(
-                f"{program.name} uses {describe(ref)} both one member at a time and whole, "
-                "and writes it. Use it one way, or read the whole value beforehand."
-            )
-    return [*shared, *wholes]

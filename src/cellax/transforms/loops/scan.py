@@ -60,6 +60,11 @@ def scan(
     """
     budget = check_remat(remat, policy, memory)
     members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs, is_opaque)[0]], "xs", length)
+    if members.has_rows:
+        again = functools.partial(scan, f, init, length=length, reverse=reverse, unroll=unroll)
+        return members.on_plain_cells(
+            functools.partial(again, remat=remat, policy=policy, memory=memory), name_of(f)
+        )
     carry, carry_skeleton = split(thaw(init), is_numeric)
     program, carry = _trace_step(f, carry, carry_skeleton, members)
     state, arrays = members.state(program), [*carry, *members.arrays]

@@ -58,6 +58,8 @@ class _Lmap(Map):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         members = members_of_call(self._in_axes, args, kwargs)
+        if members.has_rows and not (members.count and internals.is_eager()):
+            return self._on_plain_cells(members)
         if members.count == 0:
             return self._of_nothing(members)
         program = self._batchable(members)

@@ -1,5 +1,6 @@
 """`shard_map`: each device runs the function on its own block."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Set
 from typing import Any, ParamSpec, TypeVar
@@ -12,12 +13,13 @@ from cellax.core.opaque import Opaque
 from cellax.core.placeholders import behind_placeholder
 from cellax.core.placement import as_type, mesh_axes
 from cellax.core.protocol import cell_of, describe, ref_of, traits
-from cellax.core.refs import Use
+from cellax.core.refs import SharedWriteError, Use
+from cellax.core.rows import Rows
 from cellax.core.types import Args, Arrays, Kwargs, PyTree
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.loops.members import whole_state
+from cellax.transforms.loops.rows import call_on_rows, whole_state
 from cellax.transforms.maps.axes import leaf_axes
 from cellax.transforms.maps.merge import Rule, SharedWrite, is_copied_whole
 from cellax.transforms.transformed import Transformed
@@ -61,15 +63,14 @@ class _ShardMap(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self._fn, args, kwargs, self._in_specs, self._options)
-        program = call.trace()
-        # A cell that is only read, or copied into, is the same on all devices, despite its `merge`.
-        uniform = {
-            cell_of(ref)
-            for ref, use in zip(program.refs, program.uses, strict=False)
-            if (not use & Use.CHANGE or is_copied_whole(ref, use))
-            and placement.varying_axes(jax.typeof(ref).inner_aval)
-        }
-        return call.run(call.trace(frozenset(uniform)) if uniform else program, self._out_specs)
+        if call.has_rows:
+            return call_on_rows(
+                lambda leaves: self(*call.structure.unflatten(leaves), **kwargs),
+                flatten(args)[0],
+                call.split,
+                name_of(self._fn),
+            )
+        return call.run(call.best_trace(), self._out_specs)
 
 
 class _Call:
@@ -105,6 +106,7 @@ class _Call:
         ]
         for i in self.split:
             self._add(i, specs[i])
+        self.has_rows = any(isinstance(cell, Rows) for cell in self.cell_specs)
 
     def _add(self, place: int, spec: jax.P) -> None:
         given = self.leaves[place]
@@ -161,7 +163,32 @@ class _Call:
         ]
         return jax.sharding.reshard(value, sharding.update(spec=jax.P(*entries)))
 
-    def trace(self, uniform: Set[Cell | None] = frozenset()) -> Program:
+    def best_trace(self) -> Program:
+        """A cell with a `merge` may differ between devices, but only if they write to it."""
+        try:
+            program = self.trace(None)
+        except (TypeError, ValueError):
+            # That may be for a cell that is only read. So start from none, and add the written.
+            with contextlib.suppress(TypeError, ValueError):
+                return self._trace_from(frozenset())
+            raise
+        differing = _differing(program)
+        varying = (r for r in program.refs if placement.varying_axes(jax.typeof(r).inner_aval))
+        return program if differing.issuperset(map(cell_of, varying)) else self.trace(differing)
+
+    def _trace_from(self, differing: frozenset[Cell]) -> Program:
+        try:
+            program = self.trace(differing)
+            found = _differing(program)
+        except SharedWriteError as error:
+            cell = cell_of(error.spread[0]) if error.spread else None
+            if cell is None or cell in differing:
+                raise
+            found = frozenset([cell])
+        return program if found <= differing else self._trace_from(differing | found)
+
+    def trace(self, differing: frozenset[Cell] | None) -> Program:
+        """`differing` has the cells whose type is to say so, or is None for all that may."""
         programs = []
 
         def call(arrays: list[jax.Array], stand_ins: list[Cell]) -> Any:
@@ -177,11 +204,9 @@ class _Call:
             return self.fn(*self.structure.unflatten(list(leaves.values())), **self.kwargs)
 
         def varying(cell: Cell) -> tuple[Hashable, ...]:
-            return (
-                self.axes
-                if self.options["check_vma"] and traits(cell).may_differ and cell not in uniform
-                else ()
-            )
+            is_chosen = differing is None or cell in differing or cell in self.cell_specs
+            may_differ = self.options["check_vma"] and traits(cell).may_differ
+            return self.axes if is_chosen and may_differ else ()
 
         def probe(*blocks: jax.Array) -> None:
             stand_ins = [
@@ -193,7 +218,9 @@ class _Call:
                 )
                 for cell, block in zip(self.cell_specs, blocks, strict=False)
             ]
-            with scope.on_another_mesh(varying, frozenset(map(id, uniform)) or None):
+            with scope.on_another_mesh(
+                varying, None if differing is None else frozenset(map(id, differing))
+            ):
                 types = types_of(blocks[len(stand_ins) :])
                 programs.append(trace(call, types, stand_ins, name_of(self.fn)))
 
@@ -271,3 +298,9 @@ class _Call:
             else new
         )
         return write.merged(old, total, self._size(axes))
+
+
+def _differing(program: Program) -> frozenset[Cell]:
+    pairs = zip(program.refs, program.uses, strict=False)
+    written = [cell_of(r) for r, use in pairs if use & Use.CHANGE and not is_copied_whole(r, use)]
+    return frozenset(cell for cell in written if cell is not None and traits(cell).may_differ)

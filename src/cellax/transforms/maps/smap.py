@@ -16,6 +16,7 @@ from cellax.runtime.run import Pure
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.maps.axes import members_of_call, with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
+from cellax.transforms.maps.merge import Rule
 from cellax.transforms.maps.vmap import Map
 
 P = ParamSpec("P")
@@ -70,6 +71,8 @@ class _Smap(Map):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         members = members_of_call(self._in_axes, args, kwargs)
+        if members.has_rows:
+            return self._on_plain_cells(members)
         program = trace_member(self._fn, members)
         call = MappedCall(program, members, self._out_axes, "smap")
         loop, size = _Loop(call, *self._options), self._size
@@ -132,7 +135,8 @@ class _Loop:
     ) -> tuple[PyTree, Arrays]:
         call, count = self.call, self.call.count
         shared, inputs = state[: call.shared_count], [*state[call.shared_count :], *arrays]
-        if size == 1 and None in call.out_axes:
+        has_mean = any(write.rule is Rule.MEAN for write in call.shared_writes.values())
+        if size == 1 and (has_mean or None in call.out_axes):
             jax.eval_shape(functools.partial(call.whole, program), state, arrays)  # Only to check.
         # A block may not divide among the devices, so an explicitly sharded axis is gathered.
         spread = call.members.spec_entry()

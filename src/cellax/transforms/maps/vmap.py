@@ -6,6 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from cellax.core.types import PyTree
 from cellax.program.primitives import has_control_flow
+from cellax.program.trace import name_of
+from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import check_axes, members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.transformed import Transformed
@@ -45,6 +47,12 @@ class Map(Transformed):
         check_axes(out_axes, "out_axes")
         self._in_axes, self._out_axes = in_axes, out_axes
 
+    def _on_plain_cells(self, members: Members) -> PyTree:
+        return members.on_plain_cells(lambda call: self(*call[0], **call[1]), name_of(self._fn))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
 
 class _Vmap(Map):
     def __init__(
@@ -60,6 +68,8 @@ class _Vmap(Map):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         members = members_of_call(self._in_axes, args, kwargs, self._axis_size)
+        if members.has_rows:
+            return self._on_plain_cells(members)
         program = trace_member(self._fn, members, self._axis_name)
         call = MappedCall(program, members, self._out_axes, "vmap", self._axis_name)
         return call.run(

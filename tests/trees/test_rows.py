@@ -1,0 +1,214 @@
+"""Rows of a stack, against a list of separate members."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+from samples import Noisy, X
+from support import Bag, assert_close, bytes_of, normal, state_of
+
+import cellax as cx
+
+
+def noisy(count=6, kind=cx.LayerScan):
+    seeds = iter(range(count))
+    return kind(lambda: Noisy(cx.Rng(next(seeds))), count)
+
+
+def linears(count=6):
+    rng = cx.Rng(0)
+    return cx.LayerScan(lambda: cx.nn.Linear(3, 3, rng=rng), count)
+
+
+def counters(count=4, **options):
+    return cx.Stack(lambda: {"n": cx.State(jnp.zeros(2), **options)}, count)
+
+
+@pytest.mark.parametrize("how", ["eager", "jit", "traced"])
+def test_a_member_reads_writes_and_draws_as_in_a_list(how):
+    stack = noisy(3)
+    members = stack.unstack()
+    call = {
+        "eager": lambda i: stack[i](X),
+        "jit": lambda i: cx.jit(lambda member: member(X))(stack[i]),
+        "traced": cx.jit(lambda i: stack[i](X)),
+    }[how]
+    for i in 1, -1, 1:
+        assert_close(call(i), members[i](X))
+    assert type(stack[0]) is Noisy and len(list(stack)) == 3
+    assert_close(state_of(stack.unstack()), state_of(members))
+
+
+@pytest.mark.parametrize("index", [slice(2), slice(None, None, -2), [4, 0], slice(0, 0)])
+def test_a_stack_of_rows_runs_and_has_gradients_as_a_list(index):
+    stack = noisy()
+    members = stack.unstack()
+    chosen = members[index] if isinstance(index, slice) else [members[i] for i in index]
+
+    def by_loop(x):
+        for member in chosen:
+            x = member(x)
+        return jnp.sin(x).sum()
+
+    assert type(stack[index]) is cx.LayerScan and len(stack[index]) == len(chosen)
+    grads = cx.jit(cx.grad(lambda: jnp.sin(stack[index](X)).sum(), wrt=stack))()
+    expected = cx.jit(cx.grad(by_loop, wrt=members))(X)
+    for path, rows in grads.items():
+        assert_close(rows, jnp.stack([expected[f"{i}.{path}"] for i in range(6)]), 1e-4)
+    assert_close(state_of(stack.unstack()), state_of(members))
+
+
+def test_a_map_over_an_index_adds_up_the_gradients_of_a_row_that_repeats():
+    ensemble, ids, x = linears(), jnp.array([4, 1, 4]), normal(3)
+    members = ensemble.unstack()
+    run = cx.vmap(lambda i: ensemble[i](x))
+    assert_close(run(ids), jnp.stack([members[i](x) for i in ids]))
+    grads = cx.grad(lambda: run(ids).sum(), wrt=ensemble)()
+    assert grads["bias"][:, 0].tolist() == [0, 1, 0, 0, 2, 0]
+
+
+def split_over_two(fn):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    return cx.shard_map(fn, mesh=mesh, in_specs=P("d"), out_specs=None)
+
+
+@pytest.mark.parametrize("mapper", [cx.vmap, cx.smap, cx.lmap, split_over_two])
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_maps_write_to_rows(mapper, traced):
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))):
+        stack = counters()
+
+        def add(ids):
+            mapper(lambda member, x: member["n"].addupdate(x.sum()))(stack[ids], jnp.arange(1.0, 3))
+
+        (cx.jit(add) if traced else add)(np.array([3, 0]))
+    assert np.asarray(stack.n)[:, 0].tolist() == [2, 0, 0, 1]
+
+
+@pytest.mark.parametrize("mapper", [cx.vmap, cx.smap])
+def test_a_write_through_an_index_that_differs_needs_a_sum(mapper):
+    def count(stack, ids, axis=0):
+        mapper(lambda i, _: stack[i]["n"].addupdate(1), (axis, 0))(ids, jnp.ones(3))
+        return stack.n[:, 0].tolist()
+
+    assert count(counters(merge="sum"), jnp.array([3, 1, 3])) == [0, 1, 0, 2]
+    assert count(counters(merge="mean"), jnp.int32(2), None) == [0, 0, 1, 0]
+    for merge in None, "mean":
+        with pytest.raises(ValueError, match=r"Stack\.n \(created"):
+            count(stack := counters(merge=merge), jnp.array([3, 1, 3]))
+        assert not stack.n[...].any()
+
+
+def test_the_same_traced_index_for_all_members_may_write_a_mean():
+    stack = counters(merge="mean")
+    cx.jit(lambda i: cx.vmap(stack[i]["n"].set)(jnp.array([1.0, 3.0])))(1)
+    assert stack.n[:, 0].tolist() == [0, 2, 0, 0]
+
+
+INDICES = [0, (slice(None), 1), (np.array([1, 1]), slice(None)), np.array([True, False]), ...]
+
+
+@pytest.mark.parametrize("idx", INDICES)
+@pytest.mark.parametrize("choice", [1, slice(1, 3), [2, 0]])
+def test_an_index_into_rows_is_numpys(choice, idx):
+    expected = np.arange(12.0, dtype="f4").reshape(3, 2, 2)
+    stack = cx.Stack.of(map(cx.Cell, expected))
+    rows, part = cx.cells(stack[choice])[""], expected[choice].copy()
+    assert_close(rows[idx], jnp.asarray(part[idx]))
+    rows.addupdate(10.0, idx), np.add.at(part, np.index_exp[idx], 10.0)
+    assert_close(rows[...], jnp.asarray(part))
+    rows[idx] = part[idx] = -1.0
+    expected[choice] = part
+    assert_close(cx.cells(stack)[""][...], jnp.asarray(expected))
+
+
+def test_rows_of_rows_of_views_of_a_stack_of_stacks():
+    rng = cx.Rng(0)
+    grid = cx.Stack(lambda: cx.LayerScan(lambda: cx.nn.Linear(3, 3, rng=rng), 3), 4)
+    narrow = jnp.bfloat16
+    expected = grid.weight[2, 1].astype(narrow)
+    assert_close(cx.view(grid, dtype=narrow)[1:][1][1].weight[...], expected, 0)
+    assert_close(cx.view(grid[2], dtype=narrow)[1].weight[...], expected, 0)
+    assert_close(grid[2][:2](X), grid.unstack()[2][1](grid.unstack()[2][0](X)))
+
+
+def test_assigning_a_member_copies_its_values_but_not_its_keys():
+    population = noisy(3, cx.Stack)
+    keys = population.drop.rng[...]
+    population[2] = population[0]
+    population[1] = cx.read(population[0])
+    assert (population.linear.weight[...] == population.linear.weight[0][None]).all()
+    assert (population.drop.rng[...] == keys).all() and (population[2](X) != population[0](X)).any()
+    before = bytes_of(population)
+    with pytest.raises(ValueError, match=r"do not both have \['bias'"):
+        population[0] = cx.nn.Linear(3, 3, rng=cx.Rng(0))
+    assert bytes_of(population) == before
+
+
+def test_a_member_with_an_optimiser_trains_its_own_row():
+    def learner(rng):
+        net = cx.nn.Linear(3, 1, rng=rng)
+        return Bag(net=net, opt=cx.Optimizer(net, optax.lbfgs()))
+
+    def train(member):
+        return member.opt.minimize(lambda: jnp.mean(member.net(X) ** 2))
+
+    rng = cx.Rng(0)
+    population = cx.Stack(lambda: learner(rng), 2)
+    members = population.unstack()
+    assert_close(train(population[1]), train(members[1]))
+    assert_close(state_of(population.unstack()), state_of(members), 1e-4)
+
+
+def test_rows_are_read_written_and_saved_and_not_listed_twice(tmp_path):
+    stack, fresh = linears(), cx.nn.Linear(3, 3, rng=cx.Rng(9))
+    assert list(cx.cells(Bag(first=stack[0], all=stack))) == ["all.weight", "all.bias"]
+    assert list(cx.cells(stack[:2], cx.Param)) == ["weight", "bias"]
+    cx.write(stack[1], cx.read(fresh))
+    cx.save(tmp_path / "row", stack[1])
+    cx.load(tmp_path / "row", stack[4])
+    assert bytes_of(stack.unstack()[4]) == bytes_of(fresh) != bytes_of(stack[3])
+    both = Bag(first=stack[0], all=stack)
+    cx.write(both, cx.read(both))
+    assert bytes_of(cx.Stack.of([stack[4], stack[1]])[1]) == bytes_of(fresh)
+
+
+def test_equal_rows_share_a_trace_and_a_step_copies_no_stack():
+    stack = cx.Stack(lambda: {"w": cx.Param(jnp.ones((64, 64)))}, 100)
+
+    def step(member):
+        member["w"][...] = jnp.tanh(member["w"][...] @ member["w"][...])
+
+    once = cx.jit(step, max_traces=1)
+    for index in 99, -1, np.int64(99), jnp.int32(99):
+        once(stack[index])
+    assert cx.inspect(lambda i: step(stack[i]), jnp.int32(3)).temp_bytes <= 3 * 4 * 64 * 64
+
+
+def test_what_rows_cannot_do_is_explained():
+    stack = linears()
+    for call in [
+        lambda rows: cx.Optimizer(rows, optax.sgd(0.1)),
+        lambda rows: cx.grad(lambda: 0.0, wrt=rows)(),
+        lambda rows: cx.shard(rows, lambda *_: P()),
+        lambda rows: cx.pure(rows, rows),
+        cx.SlowModel,
+    ]:
+        with pytest.raises(TypeError, match=r"'weight' is only rows of Linear\.weight.*unstack"):
+            call(stack[1])
+    before = bytes_of(stack)
+    for error, words, call in [
+        (IndexError, "6 is out of range", lambda: stack[6]),
+        (IndexError, "-7 is out of range", lambda: stack[[0, -7]]),
+        (TypeError, "integer, a slice", lambda: stack["weight"]),
+        (TypeError, "known bounds", lambda: cx.jit(lambda i: stack[:i])(2)),
+        (ValueError, "repeat", lambda: cx.vmap(lambda m: m.bias.addupdate(1))(stack[[1, 1]])),
+        (ValueError, "whole", lambda: cx.vmap(lambda m: m.bias.set(stack.bias[0]))(stack[:2])),
+        (TypeError, "its own stack", lambda: cx.Stack(lambda: [s := linears(), s[0]], 2)),
+        (TypeError, "scalar", lambda: len(cx.State(0))),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    assert bytes_of(stack) == before
