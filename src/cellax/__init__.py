@@ -8,6 +8,7 @@ from cellax.core.kinds import Param, Rng, State
 from cellax.core.warning import CellWarning
 from cellax.debug.inspect import inspect
 from cellax.io.load import load
+from cellax.io.metadata import load_metadata
 from cellax.io.save import save
 from cellax.train.guards import apply_if_finite, conditionally_mask, conditionally_transform
 from cellax.train.normalize import Normalize
@@ -65,6 +66,7 @@ __all__ = [
     "lazy",
     "lmap",
     "load",
+    "load_metadata",
     "nn",
     "pure",
     "read",

@@ -137,6 +137,20 @@ def test_members_load_in_the_order_of_their_numbers(path):
     assert stack.w[...].tolist() == list(range(12))
 
 
+def test_ways_to_fit_that_are_the_same_count_once(path):
+    stack, lists = cx.Stack(lambda: [cx.Param(0.0)], 1), [[cx.Param(0.0)]]
+    cx.save(path, [[cx.Param(3.0)]]), cx.load(path, stack)
+    cx.save(path, stack), cx.load(path, lists)
+    assert cx.cells(stack)["0"][...].tolist() == [3] and lists[0][0][...] == 3
+
+
+@pytest.mark.parametrize("name", "01")
+def test_a_list_fills_a_tied_stack_by_either_path(path, name):
+    stack = cx.Stack(lambda: {"c": cx.Param(0.0)}, 2)
+    cx.save(path, {name: [{"c": cx.Param(1.0)}, {"c": cx.Param(2.0)}]})
+    assert cx.load(path, [stack, stack]) == ([], []) and stack.c[...].tolist() == [1, 2]
+
+
 def test_weights_as_pytorch_saves_them(path):
     m = build(Noisy)
     arrays = {

@@ -1,4 +1,4 @@
-"""Checks the arguments of `save` and `load`."""
+"""Checks the arguments of `save`, `load` and `load_metadata`."""
 
 import errno
 import os
@@ -19,14 +19,14 @@ def local_path(path: object, tree: PyTree, action: str) -> Path:
     if not isinstance(text, str):
         swapped = " The path comes first." if isinstance(tree, str | os.PathLike) else ""
         raise TypeError(
-            f"In {action}(path, tree), path must be a str or a pathlib.Path, not "
-            f"{type(text).__name__}.{swapped}"
+            f"In {action}, path must be a str or a pathlib.Path, not {type(text).__name__}."
+            f"{swapped}"
         )
     if not text or "\0" in text:
         raise ValueError(f"path must name a file, such as 'model.safetensors', but is {text!r}.")
     expanded = os.path.expanduser(text)
     # Version 0.1.0 saved to local folders called `~` or `gs:`, and those files must still open.
-    if action == "load" and os.path.exists(text):
+    if action != "save" and os.path.exists(text):
         return Path(expanded if os.path.exists(expanded) else text)
     if _URL.match(text):
         raise ValueError(
@@ -50,9 +50,17 @@ def check_regular(path: Path, remedy: str) -> None:
         )
 
 
-def check_rename(rename: object) -> None:
+def check_rename(rename: object, meaning: str) -> None:
     if rename is not None and not callable(rename):
         raise TypeError(
-            "rename must be a function from a name in the file to a path or None, not "
-            f"{reprlib.repr(rename)}. For a dict, pass rename=lambda name: names.get(name, name)."
+            f"rename must be a function from {meaning} or None, not {reprlib.repr(rename)}. For a "
+            "dict, pass rename=lambda name: names.get(name, name)."
+        )
+
+
+def check_convert(convert: object) -> None:
+    if convert is not None and not callable(convert):
+        raise TypeError(
+            "convert must be a function from a name and an array to an array or a dict of them, "
+            f"not {reprlib.repr(convert)}. For example, convert=lambda name, array: array.T."
         )

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.core import numerics
-from cellax.private_jax import internals
+from cellax.core.types import DType
 
 VERSION = 1
-VERSION_KEY, DTYPES_KEY = "cellax.format", "cellax.dtypes"
+VERSION_KEY, DTYPES_KEY, METADATA_KEY = "cellax.format", "cellax.dtypes", "cellax.metadata"
 
 _WRITTEN: dict[str, Any] = {
     code: jnp.dtype(name)
@@ -48,14 +48,13 @@ class Encoding:
     note: str | None = None
 
     @classmethod
-    def of(cls, value: jax.Array) -> "Encoding":
-        if numerics.is_key(value.dtype):
-            return cls(
-                "U32", internals.buffer_of(value).shape, _KEY + str(jax.random.key_impl(value))
-            )
-        if value.dtype in _CODES:
-            return cls(_CODES[value.dtype], value.shape)
-        return cls("U8", (*value.shape, value.dtype.itemsize), value.dtype.name)
+    def of(cls, shape: tuple[int, ...], dtype: DType) -> "Encoding":
+        if numerics.is_key(dtype):
+            note, last_axis = _key_layout(dtype)
+            return cls("U32", (*shape, *last_axis), note)
+        if dtype in _CODES:
+            return cls(_CODES[dtype], shape)
+        return cls("U8", (*shape, dtype.itemsize), dtype.name)
 
     @property
     def nbytes(self) -> int:
@@ -97,6 +96,18 @@ class Encoding:
             bits = jax.device_put(stored)
             return jax.random.wrap_key_data(bits, impl=self.note.removeprefix(_KEY))
         return stored.view(self.value_dtype)[..., 0] if self.note else stored
+
+
+@functools.lru_cache(maxsize=64)
+def _key_layout(dtype: DType) -> tuple[str, tuple[int, ...]]:
+    """The note for keys of this dtype, and the shape of one key's data."""
+    # JAX tells a key's implementation only of an array, so we trace one.
+    bits = jax.eval_shape(
+        lambda key: {_KEY + str(jax.random.key_impl(key)): jax.random.key_data(key)},
+        jax.ShapeDtypeStruct((), dtype),
+    )
+    ((note, data),) = bits.items()
+    return note, data.shape
 
 
 @dataclasses.dataclass(frozen=True)

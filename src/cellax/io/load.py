@@ -2,25 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics, refs
+from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.checks import check_flag
 from cellax.core.kinds import Rng
-from cellax.core.numerics import loses_its_kind
 from cellax.core.protocol import ref_of
 from cellax.core.types import PyTree
-from cellax.core.warning import warn
-from cellax.io.arguments import check_rename, local_path
-from cellax.io.names import Pairing, Source
-from cellax.io.reading import Stored, open_arrays, stacked
+from cellax.io.arguments import check_convert, check_rename, local_path
+from cellax.io.convert import Convert, Rename, new_names
+from cellax.io.fit import as_dtype, broken_ties, misfits, warn_of_overflow
+from cellax.io.names import Pairing
+from cellax.io.reading import open_files
 from cellax.io.save import cells_for_file
+from cellax.io.sources import Source, converted, origin_of, read_each
 from cellax.trees.paths import cell_paths
 
 _MOST_LISTED = 20
@@ -30,9 +28,10 @@ def load(
     path: str | os.PathLike[str],
     tree: PyTree,
     *,
-    rename: Callable[[str], str | None] | None = None,
+    rename: Rename | None = None,
     strict: bool = True,
     cast: bool = False,
+    convert: Convert | None = None,
 ) -> tuple[list[str], list[str]]:
     """Loads a safetensors file, or the `index.json` of a set, into the cells of `tree`.
 
@@ -45,6 +44,9 @@ def load(
         rename: Gives the path for a name in the file, or None to skip it.
         strict: Whether every cell needs an array, and every array a cell.
         cast: Whether to convert dtypes.
+        convert: Takes a name in the file and its NumPy array, and gives an array or a dict from
+            names to arrays. It comes before `rename`, and sees no keys. It may run again on an
+            array, and must then give the same.
 
     Returns:
         The paths that the file lacks, and the names in it that no cell took.
@@ -53,16 +55,21 @@ def load(
     >>> w = cx.Param(0.0)
     >>> print(cx.load("model.safetensors", {"w": w}, rename={"old": "w"}.get), w[...])
     ([], []) 2.0
+    >>> print(cx.load("model.safetensors", {"w": w}, convert=lambda name, x: {"w": -x}), w[...])
+    ([], []) -2.0
     """
     path = local_path(path, tree, "load")
-    check_rename(rename)
+    check_rename(rename, "a name in the file to a path")
+    check_convert(convert)
     check_flag("strict", strict, "whether every name must match")
     check_flag("cast", cast, "whether to convert arrays to their cells' dtypes")
     found = cells_for_file(tree, "load")
     with contextlib.ExitStack() as closing:
-        arrays = open_arrays(path, closing)
+        arrays = [array for listed in open_files(path, closing).values() for array in listed]
+        parts = converted(arrays, convert)
+        by_path = {new: parts[name] for name, new in new_names(parts, rename).items()}
         targets = {name: cell for cell, names in cell_paths(tree).items() for name in names}
-        pairing = Pairing(_renamed(arrays, rename), targets)
+        pairing = Pairing(by_path, targets)
         # Published weights come without random keys.
         needs_keys = any(array.is_ours for array in arrays)
         missing = [
@@ -73,9 +80,11 @@ def load(
         unexpected = [array.name for array in pairing.unused.values()]
         sources = {n: pairing.sources[c] for n, c in found.items() if c in pairing.sources}
 
-        problems, unfit = _examined(found, sources, cast)
-        problems = pairing.problems + problems
-        remedies = [_how_to_skip(unfit, rename)] if unfit else []
+        unfit = misfits(found, sources, cast)
+        problems = pairing.problems + [text for texts in unfit.values() for text in texts]
+        problems += broken_ties({n: offered for n, offered in sources.items() if n not in unfit})
+        skipped = [part.name for n in unfit for source in sources[n] for part in source.parts]
+        remedies = [_how_to_skip(skipped, rename)] if unfit else []
         if not sources or (strict and (missing or unexpected)):
             problems += [f"the file lacks {_listed(missing)}"] if missing else []
             problems += [f"no cell takes {_listed(unexpected)}"] if unexpected else []
@@ -87,140 +96,42 @@ def load(
             heading = f"{path} does not fit, and nothing was written:"
             raise ValueError("\n- ".join([heading, *problems, *remedies]))
 
-        for name, (source, *_) in sources.items():
-            _warn_of_overflow(name, found[name], source)
-        _write({found[name]: source for name, (source, *_) in sources.items()})
+        chosen = {name: offered[0] for name, offered in sources.items()}
+        warn_of_overflow(found, chosen)
+        _write(found, chosen)
     return missing, unexpected
 
 
-def _write(sources: dict[Cell, Source]) -> None:
-    live = [ref_of(cell) for cell in sources]
-    with refs.locked(live):
-        for file in dict.fromkeys(part.file for part in _parts(list(sources.values()))):
+def _write(found: dict[str, Cell], sources: dict[str, Source]) -> None:
+    pending = dict(sources)
+
+    def write(path: str, stored: np.ndarray) -> None:
+        cell = found[path]
+        _put(cell, as_dtype(sources[path].encoding.decode(stored), cell.dtype))
+        del pending[path]
+
+    files = [origin_of(part).file for source in sources.values() for part in source.parts]
+    with refs.locked(ref_of(found[path]) for path in sources):
+        for file in dict.fromkeys(files):
             file.check_unchanged()
-        for count, (ref, source) in enumerate(zip(live, sources.values(), strict=True)):
-            try:
-                value = source.parts[0].encoding.decode(stacked(source.parts, source.lengths))
-                # Straight to its devices, and done before the next array is read.
-                refs.store(ref, _converted(value, ref.dtype))
-                refs.held(ref).block_until_ready()
-            except Exception as error:
-                error.add_note(
-                    f"This happened at '{source.parts[0].name}', after {count} of {len(live)} "
-                    "cells were written. Load again before you use them."
-                )
-                raise
-
-
-def _parts(sources: list[Source]) -> list[Stored]:
-    return [part for source in sources for part in source.parts]
-
-
-def _converted(value: Any, dtype: Any) -> Any:
-    if value.dtype == dtype:
-        return value
-    if not np.can_cast(value.dtype, dtype, "unsafe"):  # Some narrow dtypes lack a direct way.
-        value = value.astype(np.float32)
-    with np.errstate(all="ignore"):  # Ranges are checked before the first write.
-        return value.astype(dtype)
-
-
-def _renamed(arrays: list[Stored], rename: Callable[[str], str | None] | None) -> dict[str, Stored]:
-    by_path: dict[str, Stored] = {}
-    for array in arrays:
         try:
-            path = array.name if rename is None else rename(array.name)
+            read_each(sources, write)
         except Exception as error:
-            error.add_note(f"This happened in rename('{array.name}'), which gives a path or None.")
+            error.add_note(
+                f"This happened after {len(sources) - len(pending)} of {len(sources)} cells were "
+                f"written, and before '{next(iter(pending))}'. Load again before you use them."
+            )
             raise
-        if path is None:
-            continue
-        if not isinstance(path, str):
-            raise TypeError(
-                f"rename must give a path or None, but gives {path!r} for '{array.name}'."
-            )
-        if by_path.setdefault(path, array) is not array:
-            raise ValueError(
-                f"rename gives '{path}' for both '{by_path[path].name}' and '{array.name}'. Give "
-                "None for one."
-            )
-    return by_path
 
 
-def _examined(
-    found: dict[str, Cell], sources: dict[str, list[Source]], cast: bool
-) -> tuple[list[str], list[str]]:
-    """What is wrong with the arrays, and the names to skip in order to load the rest."""
-    problems, unfit = [], []
-    for path, offered in sources.items():
-        if misfits := list(_misfits(path, found[path], offered, cast)):
-            problems += misfits
-            unfit += [part.name for part in _parts(offered)]
-        else:
-            problems += _broken_ties(offered)
-    return problems, unfit
+def _put(cell: Cell, value: np.ndarray | jax.Array) -> None:
+    """Straight to the cell's devices, and done before the next array is read."""
+    ref = ref_of(cell)
+    refs.store(ref, value)  # type: ignore[arg-type]
+    refs.held(ref).block_until_ready()
 
 
-def _misfits(path: str, cell: Cell, sources: list[Source], cast: bool) -> Iterator[str]:
-    for source in sources:
-        for part in source.parts:
-            if problem := part.encoding.problem:
-                yield f"'{part.name}' {problem}"
-                return
-            if problem := _misfit(part, source, cell, cast):
-                yield f"'{part.name}' {problem}, but '{path}' is {cell.dtype}{list(cell.shape)}"
-                return
-
-
-def _broken_ties(sources: list[Source]) -> Iterator[str]:
-    first = stacked(sources[0].parts, sources[0].lengths) if len(sources) > 1 else None
-    for other in sources[1:]:
-        if not numerics.same_bits(first, stacked(other.parts, other.lengths)):
-            names = f"'{sources[0].parts[0].name}' and '{other.parts[0].name}'"
-            yield f"{names} differ, but are one tied cell here; skip one with rename"
-
-
-def _misfit(part: Stored, source: Source, cell: Cell, cast: bool) -> str | None:
-    dtype = part.encoding.value_dtype
-    if (*source.lengths, *part.shape) != cell.shape:
-        return f"has shape {list(part.shape)}"
-    if part.encoding != source.parts[0].encoding:
-        return f"is {dtype}, unlike '{source.parts[0].name}'"
-    if dtype == cell.dtype:
-        return None
-    if loses_its_kind(dtype, cell.dtype):
-        return f"is {dtype}"
-    if not jnp.issubdtype(cell.dtype, jnp.integer):
-        return None if cast else f"is {dtype} (cast=True converts it)"
-    # PyTorch counts in 64 bits, which JAX has only on request.
-    if not cast and jax.dtypes.canonicalize_dtype(dtype) != cell.dtype:
-        return f"is {dtype} (cast=True converts it)"
-    values = part.encoding.decode(part.read())
-    fits = np.array_equal(values, _converted(values, cell.dtype))
-    return None if fits else "holds values out of range"
-
-
-def _warn_of_overflow(path: str, cell: Cell, source: Source) -> None:
-    dtype = source.parts[0].encoding.value_dtype
-    if dtype == cell.dtype or not numerics.is_inexact(cell.dtype):
-        return
-    if numerics.is_inexact(dtype) and _reach(dtype) < 1.01 * _reach(cell.dtype):
-        return  # Such as float32 to bfloat16, which is too common to read twice.
-    for part in source.parts:
-        values = part.encoding.decode(part.read())
-        if (np.isfinite(values) & ~np.isfinite(_converted(values, cell.dtype))).any():
-            warn(
-                f"'{part.name}' holds values that overflow in '{path}', which is {cell.dtype}. "
-                "Give that cell a wider dtype."
-            )
-            return
-
-
-def _reach(dtype: Any) -> float:
-    return float(jnp.finfo(dtype).max)
-
-
-def _how_to_skip(names: list[str], rename: Callable[[str], str | None] | None) -> str:
+def _how_to_skip(names: list[str], rename: Rename | None) -> str:
     skipped, kept = _listed(list(dict.fromkeys(names))), "rename(name)" if rename else "name"
     return (
         "to load the rest, and leave those cells as they are, pass strict=False, "

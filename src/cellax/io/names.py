@@ -1,32 +1,23 @@
 """Pairs the arrays of a file with cells, also between `blocks.w` and `blocks.0.w`, `blocks.1.w`."""
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from cellax.core.cell import Cell
 from cellax.core.protocol import stack_depths
-from cellax.io.reading import Stored
+from cellax.io.sources import Part, Source
 from cellax.trees.paths import member_path
 
 Index = tuple[int, ...]
-
-
-@dataclasses.dataclass
-class Source:
-    """The value for a cell: one array, or one for each place along the leading axes `lengths`."""
-
-    parts: list[Stored]
-    lengths: tuple[int, ...] = ()
+Grids = list[dict[Index, str]]
 
 
 class Pairing:
     """`sources` has what the file offers for each cell; a tied one may get several."""
 
-    def __init__(self, arrays: Mapping[str, Stored], targets: Mapping[str, Cell]) -> None:
+    def __init__(self, arrays: Mapping[str, Part], targets: Mapping[str, Cell]) -> None:
         self.sources: dict[Cell, list[Source]] = collections.defaultdict(list)
         self.problems: list[str] = []
         self.unused = {path: array for path, array in arrays.items() if path not in targets}
@@ -50,9 +41,9 @@ class Pairing:
                 self.sources[targets.pop(path)].append(Source([self.unused.pop(names[0])]))
 
     def _stack_up(self, targets: Mapping[str, Cell]) -> None:
+        unfilled = []
         for path, groups in _groups(self.unused, targets).items():
-            cell = targets[path]
-            groups = [group for group in groups if self.unused.keys() >= set(group.values())]
+            cell, groups = targets[path], self._still_unused(groups)
             depth = len(stack_depths(cell, path))
             # A stacked cell knows where its numbers go, which settles `a.0.0.w`.
             known = [
@@ -60,30 +51,35 @@ class Pairing:
                 for g in groups
                 if all(len(i) == depth and member_path(cell, path, i) == n for i, n in g.items())
             ]
-            fits = []
+            fits: list[Grids] = []
             for group in known or groups:
-                axes = cell.ndim - len(self.unused[min(group.values())].shape)
-                fits += _grids(group, cell.shape[:axes]) if axes >= depth else []
+                axes = len(cell.shape) - len(self.unused[min(group.values())].shape)
+                for grids in _grids(group, cell.shape[:axes]) if axes >= depth else ():
+                    if grids not in fits:
+                        fits.append(grids)
             if len(fits) == 1:
                 for grid in fits[0]:
                     parts = [self.unused.pop(name) for _, name in sorted(grid.items())]
                     self.sources[cell].append(Source(parts, cell.shape[: len(min(grid))]))
-            elif groups:
-                self._refuse(
-                    path,
-                    cell.shape,
-                    "file",
-                    {n: self.unused[n].shape for n in groups[0].values()},
-                    fits,
-                )
+            else:
+                unfilled.append((path, groups, fits))
+        # Only now, for arrays that look like parts of one path may be those of a later one.
+        for path, groups, fits in unfilled:
+            if groups := self._still_unused(groups):
+                shapes = {name: self.unused[name].shape for name in groups[0].values()}
+                self._refuse(path, targets[path].shape, "file", shapes, fits)
+
+    def _still_unused(self, groups: list[dict[Index, str]]) -> list[dict[Index, str]]:
+        return [group for group in groups if self.unused.keys() >= set(group.values())]
 
     def _take_apart(self, targets: Mapping[str, Cell]) -> None:
         for path, groups in _groups(targets, self.unused).items():
-            array, fits = self.unused.pop(path), []
+            array = self.unused.pop(path)
+            fits: list[Grids] = []
             for group in groups:
-                axes = len(array.shape) - targets[min(group.values())].ndim
+                axes = len(array.shape) - len(targets[min(group.values())].shape)
                 for grids in _grids(group, array.shape[:axes]) if axes >= 0 else ():
-                    if all(
+                    if grids not in fits and all(
                         targets[name] is targets[grids[0][i]]
                         for grid in grids
                         for i, name in grid.items()
@@ -102,7 +98,7 @@ class Pairing:
                 )
 
     def _refuse(
-        self, path: str, shape: Index, side: str, members: Mapping[str, Index], fits: list[Any]
+        self, path: str, shape: Index, side: str, members: Mapping[str, Index], fits: list[Grids]
     ) -> None:
         listed = ", ".join(f"'{name}' {list(members[name])}" for name in list(members)[:4])
         listed += f" and {len(members) - 4} more" if len(members) > 4 else ""
@@ -137,7 +133,7 @@ def _without_numbers(name: str) -> Iterator[tuple[str, Index, Index]]:
             yield rest, places, tuple(int(parts[i]) for i in places)
 
 
-def _grids(group: Mapping[Index, str], lengths: Index) -> list[list[dict[Index, str]]]:
+def _grids(group: Mapping[Index, str], lengths: Index) -> list[Grids]:
     """The ways to read some of the group's numbers as the places along axes of these lengths.
 
     The other numbers are of stacks whose members share the cell. Each value of them has a grid.

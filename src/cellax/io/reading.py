@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import struct
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ class File:
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self.path, self._stream, self._version = path, stream, _version_of(stream)
+        self.metadata: dict[str, str] = {}
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
@@ -78,16 +78,18 @@ class Stored:
     def read(self) -> np.ndarray:
         array = np.empty(self.encoding.shape, DTYPES[self.encoding.code])
         self.read_into(array)
-        return array
+        return self.encoding.decode(array)
 
 
-def open_arrays(path: Path, closing: contextlib.ExitStack) -> list[Stored]:
+def open_files(path: Path, closing: contextlib.ExitStack) -> dict[File, list[Stored]]:
+    """The file at `path`, or those of the set that it is the index of, with their arrays."""
     stream = closing.enter_context(_open(path))
     # `save` takes any name. Its files start with a length whose upper half is zero, unlike text.
     if path.suffix.lower() != ".json" or stream.read(8)[4:] == bytes(4):
-        return _arrays_in(path, stream)
+        file = File(path, stream)
+        return {file: _arrays_in(file, stream)}
     files = _weight_map(path, stream)
-    arrays = []
+    opened = {}
     for count, name in enumerate(dict.fromkeys(files.values())):
         part = path.parent / name
         try:
@@ -95,23 +97,18 @@ def open_arrays(path: Path, closing: contextlib.ExitStack) -> list[Stored]:
         except FileNotFoundError as error:
             error.add_note(f"{path} lists that file. Fetch the whole set into one folder.")
             raise
-        arrays += [array for array in _arrays_in(part, stream) if files.get(array.name) == name]
+        file = File(part, stream)
+        opened[file] = [
+            array for array in _arrays_in(file, stream) if files.get(array.name) == name
+        ]
         if count >= MOST_KEPT_OPEN:
             stream.close()
-    if absent := sorted(files.keys() - {array.name for array in arrays}):
+    present = {array.name for arrays in opened.values() for array in arrays}
+    if absent := sorted(files.keys() - present):
         raise ValueError(
             f"{path} lists {absent}, but the files that it names lack them. Fetch the set again."
         )
-    return arrays
-
-
-def stacked(parts: list[Stored], lengths: tuple[int, ...]) -> np.ndarray:
-    """The parts, read straight into one array with the leading axes `lengths`."""
-    encoding = parts[0].encoding
-    rows = np.empty((math.prod(lengths), *encoding.shape), DTYPES[encoding.code])
-    for i, part in enumerate(parts):
-        part.read_into(rows[i : i + 1])
-    return rows.reshape((*lengths, *encoding.shape))
+    return opened
 
 
 def _open(path: Path) -> BinaryIO:
@@ -136,8 +133,9 @@ def _weight_map(path: Path, stream: BinaryIO) -> dict[str, str]:
     return files
 
 
-def _arrays_in(path: Path, stream: BinaryIO) -> list[Stored]:
-    file = File(path, stream)
+def _arrays_in(file: File, stream: BinaryIO) -> list[Stored]:
+    """Reads the header, and gives `file` its metadata."""
+    path = file.path
     try:
         # The library checks the header, and that the arrays fill the file exactly.
         with safetensors.safe_open(path, "numpy"):
@@ -149,11 +147,11 @@ def _arrays_in(path: Path, stream: BinaryIO) -> list[Stored]:
             f"{path} is cut short, damaged, or not a safetensors file ({error}). Copy it again, "
             "or convert it to safetensors."
         ) from error
-    metadata = header.pop("__metadata__", None) or {}
+    file.metadata = metadata = header.pop("__metadata__", None) or {}
     _check_version(path, metadata.get(VERSION_KEY))
     notes = _json_object(metadata.get(DTYPES_KEY, "{}"))
     if notes is None or not all(note and isinstance(note, str) for note in notes.values()):
-        raise _damaged(path, DTYPES_KEY, "a JSON object from names to dtypes")
+        raise damaged(path, DTYPES_KEY, "a JSON object from names to dtypes")
     return [
         Stored(
             name,
@@ -170,7 +168,7 @@ def _check_version(path: Path, version: str | None) -> None:
     if version is None or version in map(str, range(1, VERSION + 1)):
         return
     if not (version.isascii() and version.isdecimal()) or version.startswith("0"):
-        raise _damaged(path, VERSION_KEY, "the number of a format")
+        raise damaged(path, VERSION_KEY, "the number of a format")
     raise ValueError(
         f"{path} has cellax format {version}, but this release reads up to {VERSION}. Upgrade "
         "cellax."
@@ -185,5 +183,5 @@ def _json_object(text: str | bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _damaged(path: Path, key: str, expected: str) -> ValueError:
+def damaged(path: Path, key: str, expected: str) -> ValueError:
     return ValueError(f"{path} is damaged: its metadata '{key}' is not {expected}. Copy it again.")

@@ -1,6 +1,7 @@
 """`save`: the cells of a tree in one safetensors file, which is replaced atomically."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import secrets
@@ -8,53 +9,94 @@ import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import jax
 import numpy as np
 
-from cellax.core import refs
+from cellax.core import numerics, refs
 from cellax.core.cell import Cell
-from cellax.core.protocol import describe, ref_of
+from cellax.core.checks import check_flag
+from cellax.core.protocol import describe, ref_of, stack_depths
 from cellax.core.types import PyTree
-from cellax.io.arguments import check_regular, local_path
-from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
+from cellax.io.arguments import check_convert, check_regular, check_rename, local_path
+from cellax.io.convert import Conversion, Convert, Rename, check_distinct, new_names
+from cellax.io.format import DTYPES, DTYPES_KEY, METADATA_KEY, VERSION, VERSION_KEY, Encoding
+from cellax.io.metadata import metadata_text
 from cellax.private_jax import internals
 from cellax.trees.omissions import warn_of_hidden_cells, warn_of_plain_values
-from cellax.trees.paths import cells
+from cellax.trees.paths import cells, member_path
+
+_LONGEST_HEADER = 100_000_000  # Bytes. The safetensors library opens no file with more.
 
 
-def save(path: str | os.PathLike[str], tree: PyTree) -> None:
+@dataclasses.dataclass
+class _Piece:
+    """The part of a cell at `index`, and the arrays that it gives, by their names before rename."""
+
+    path: str
+    index: tuple[int, ...]
+    encodings: dict[str, Encoding]
+    conversion: Conversion | None = None
+
+    def within(self, value: np.ndarray) -> np.ndarray:
+        return np.asarray(value[self.index])
+
+
+def save(
+    path: str | os.PathLike[str],
+    tree: PyTree,
+    *,
+    metadata: object = None,
+    rename: Rename | None = None,
+    convert: Convert | None = None,
+    unstack: bool = False,
+) -> None:
     """Saves the cells of `tree` by path. Whatever happens, `path` is the old file or the new one.
+
+    Args:
+        path: The file.
+        tree: The cells to save.
+        metadata: Anything that JSON holds, for `load_metadata` to give back. NumPy and JAX
+            scalars become Python numbers.
+        rename: Gives the name in the file for a path, or None to leave the array out.
+        convert: Takes a path and its read-only NumPy array, and gives an array or a dict from
+            names to arrays. It comes after `unstack` and before `rename`, and sees no keys. It
+            may run twice on an array, and must then give the same.
+        unstack: Whether to write `blocks.0.w`, `blocks.1.w`… for a stack's `blocks.w`.
 
     >>> cx.save("model.safetensors", {"w": cx.Param(1.0)})
     >>> from safetensors.numpy import load_file
     >>> load_file("model.safetensors")
     {'w': array(1., dtype=float32)}
+    >>> stack = cx.Stack(lambda: {"w": cx.Param(1.0)}, 2)
+    >>> cx.save("model.safetensors", stack, unstack=True, rename="layers.{}".format)
+    >>> sorted(load_file("model.safetensors"))
+    ['layers.0.w', 'layers.1.w']
     """
     path = local_path(path, tree, "save")
+    check_rename(rename, "a path to a name in the file")
+    check_convert(convert)
+    check_flag("unstack", unstack, "whether to write each member of a stack apart")
     found = cells_for_file(tree, "save")
-    if "__metadata__" in found:
-        raise ValueError("safetensors reserves the path '__metadata__'. Rename that cell.")
-    live = [ref_of(cell) for cell in found.values()]
-    with refs.locked(live):
-        values = {name: refs.held(ref) for name, ref in zip(found, live, strict=True)}
-        for name, value in values.items():
-            if not (value.is_fully_addressable or value.is_fully_replicated):
-                raise ValueError(
-                    f"{describe(found[name])} is spread over several processes. Save "
-                    "cx.read(cx.cells(tree)) with Orbax, and restore it with cx.write."
-                )
-        # Wide dtypes go first, so that every array is aligned.
-        encodings = {name: Encoding.of(value) for name, value in values.items()}
-        encodings = dict(sorted(encodings.items(), key=lambda e: -DTYPES[e[1].code].itemsize))
+    text = None if metadata is None else metadata_text(metadata)
+    with refs.locked(map(ref_of, found.values())):
+        pieces = {cell: _pieces(cell, at, unstack) for at, cell in found.items()}
+        every_piece = [piece for listed in pieces.values() for piece in listed]
+        _check_paths(every_piece)
+        if convert is not None:
+            for cell, listed in pieces.items():
+                _plan_conversions(cell, listed, convert)
+        check_distinct((name, piece.path) for piece in every_piece for name in piece.encodings)
+        encodings = {name: e for piece in every_piece for name, e in piece.encodings.items()}
+        names = _names_in_file(list(encodings), rename)
+        header, offsets = _header({new: encodings[name] for name, new in names.items()}, text)
+        starts = {name: len(header) + offsets[new] for name, new in names.items()}
         # We write by hand: the library wants all arrays in host memory at once.
         with _replacing(path) as file:
-            file.write(_header(encodings))
-            for name in encodings:
-                # Of a copy, for an array keeps its host value, and could not be donated then.
-                on_host = jax.device_get(internals.buffer_of(found[name].get()))
-                file.write(np.ascontiguousarray(on_host).reshape(-1).view(np.uint8).data)
+            file.write(header)
+            for cell, listed in pieces.items():
+                _write(file, cell, listed, starts)
 
 
 def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
@@ -71,22 +113,101 @@ def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
     return found
 
 
-def _header(encodings: dict[str, Encoding]) -> bytes:
+def _get(cell: Cell) -> np.ndarray:
+    """The cell's value on the host. For keys, it is their data."""
+    held = refs.held(ref_of(cell))
+    if not (held.is_fully_addressable or held.is_fully_replicated):
+        raise ValueError(
+            f"{describe(cell)} is spread over several processes. Save "
+            "cx.read(cx.cells(tree)) with Orbax, and restore it with cx.write."
+        )
+    # Of a copy, for an array keeps its host value, and could not be donated then.
+    return np.asarray(jax.device_get(internals.buffer_of(cell.get())))
+
+
+def _pieces(cell: Cell, path: str, unstack: bool) -> list[_Piece]:
+    lengths = cell.shape[: len(stack_depths(cell, path))] if unstack else ()
+    # An empty stack stays whole, or `load` would miss it.
+    if not lengths or 0 in lengths:
+        return [_Piece(path, (), {path: Encoding.of(cell.shape, cell.dtype)})]
+    encoding = Encoding.of(cell.shape[len(lengths) :], cell.dtype)
+    paths = {index: member_path(cell, path, index) for index in np.ndindex(lengths)}
+    return [_Piece(member, index, {member: encoding}) for index, member in paths.items()]
+
+
+def _check_paths(pieces: list[_Piece]) -> None:
+    seen = set()
+    for piece in pieces:
+        if piece.path in seen:
+            raise ValueError(
+                f"With unstack=True, two arrays have the path '{piece.path}'. Rename one of the "
+                "keys or attributes that lead to them."
+            )
+        seen.add(piece.path)
+
+
+def _plan_conversions(cell: Cell, pieces: list[_Piece], convert: Convert) -> None:
+    if numerics.is_key(cell.dtype):
+        return
+    value = _get(cell)
+    for piece in pieces:
+        conversion = Conversion(convert, piece.path, piece.within(value))
+        if not conversion.changes_nothing:
+            piece.conversion = conversion
+            piece.encodings = {name: s.encoding for name, s in conversion.summaries.items()}
+
+
+def _names_in_file(paths: list[str], rename: Rename | None) -> dict[str, str]:
+    names = new_names(paths, rename)
+    if not names:
+        raise ValueError(
+            "rename and convert leave no array to save. Have them return a name and an array for "
+            "each that is to stay."
+        )
+    if "__metadata__" in names.values():
+        raise ValueError("safetensors reserves the name '__metadata__'. Rename that array.")
+    return names
+
+
+def _write(file: BinaryIO, cell: Cell, pieces: list[_Piece], starts: dict[str, int]) -> None:
+    pieces = [piece for piece in pieces if any(name in starts for name in piece.encodings)]
+    if not pieces:
+        return
+    value = _get(cell)
+    for piece in pieces:
+        part = piece.within(value)
+        arrays = piece.conversion.again(part) if piece.conversion else {piece.path: part}
+        for name, array in arrays.items():
+            if name in starts:
+                file.seek(starts[name])
+                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _header(encodings: dict[str, Encoding], metadata: str | None) -> tuple[bytes, dict[str, int]]:
+    """The start of the file, and how far after it each array begins."""
     notes = {name: encoding.note for name, encoding in encodings.items() if encoding.note}
-    entries: dict[str, Any] = {
-        "__metadata__": {VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(notes)}
-    }
-    end = 0
-    for name, encoding in encodings.items():
-        start, end = end, end + encoding.nbytes
+    # `transformers` 4 opens no file without a format that it knows.
+    about = {"format": "pt", VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(notes)}
+    if metadata is not None:
+        about[METADATA_KEY] = metadata
+    entries: dict[str, object] = {"__metadata__": about}
+    offsets, end = {}, 0
+    # Wide dtypes go first, so that every array is aligned.
+    for name, encoding in sorted(encodings.items(), key=lambda e: -DTYPES[e[1].code].itemsize):
+        offsets[name], end = end, end + encoding.nbytes
         entries[name] = {
             "dtype": encoding.code,
             "shape": encoding.shape,
-            "data_offsets": [start, end],
+            "data_offsets": [offsets[name], end],
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    if len(text) > _LONGEST_HEADER:
+        raise ValueError(
+            f"metadata and the arrays' names take {len(text):,} bytes, but safetensors allows "
+            f"{_LONGEST_HEADER:,}. Put large data in the tree, as a cx.State."
+        )
+    return struct.pack("<Q", len(text)) + text, offsets
 
 
 @contextlib.contextmanager

@@ -1,0 +1,120 @@
+"""Runs the user's `convert` and `rename`, and checks what they give."""
+
+import dataclasses
+import reprlib
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+
+import jax
+import numpy as np
+
+from cellax.core import numerics
+from cellax.io.format import Encoding
+
+Rename = Callable[[str], str | None]
+_Array = np.ndarray | np.generic | jax.Array
+Convert = Callable[[str, np.ndarray], _Array | Mapping[str, _Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Enough of an array to plan with, and to know it again."""
+
+    encoding: Encoding
+    checksum: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Summary":
+        # In the order of memory, which needs no copy of a transpose.
+        checksum = zlib.crc32(array.ravel("K").view(np.uint8).data)
+        return cls(Encoding.of(array.shape, array.dtype), checksum)
+
+
+class Conversion:
+    """`convert` for one array. It keeps summaries of the results, so that they can be freed."""
+
+    def __init__(self, convert: Convert, name: str, array: np.ndarray) -> None:
+        self._convert, self._name = convert, name
+        before, results = Summary.of(array), self._run(array)
+        self.summaries = {name: Summary.of(result) for name, result in results.items()}
+        self.changes_nothing = results.get(name) is array and self.summaries == {name: before}
+
+    def again(self, array: np.ndarray) -> dict[str, np.ndarray]:
+        results = self._run(array)
+        summaries = {name: Summary.of(result) for name, result in results.items()}
+        if summaries != self.summaries:
+            first, second = _described(self.summaries), _described(summaries)
+            change = "other values" if first == second else f"{first}, and then {second},"
+            raise ValueError(
+                f"convert('{self._name}', array) gave {change} when it ran again. It must give "
+                "the same each time: keep no state in it, and seed any random numbers inside it."
+            )
+        return results
+
+    def _run(self, array: np.ndarray) -> dict[str, np.ndarray]:
+        call = f"convert('{self._name}', array)"
+        try:
+            result = self._convert(self._name, array)
+        except Exception as error:
+            error.add_note(f"This happened in {call}, with {numerics.type_text(array)}.")
+            raise
+        results = result if isinstance(result, Mapping) else {self._name: result}
+        for name, value in results.items():
+            if not (isinstance(name, str) and numerics.is_array(value)):
+                raise TypeError(
+                    f"{call} must give an array, or a dict from names to arrays, but gives "
+                    f"{reprlib.repr(result)}. Return the array to keep it, or {{}} to leave it out."
+                )
+            if not _holds_numbers(value):
+                raise TypeError(
+                    f"{call} gives '{name}' the dtype {value.dtype}, but it must be one of JAX's "
+                    "for numbers or booleans. Use astype."
+                )
+        return {name: np.asarray(jax.device_get(value)) for name, value in results.items()}
+
+
+def new_names(names: Iterable[str], rename: Rename | None) -> dict[str, str]:
+    """From each name that `rename` keeps to what it makes of it."""
+    old_names: dict[str, str] = {}
+    for name in names:
+        try:
+            new = name if rename is None else rename(name)
+        except Exception as error:
+            error.add_note(f"This happened in rename('{name}'), which gives a name or None.")
+            raise
+        if new is None:
+            continue
+        if not isinstance(new, str):
+            raise TypeError(f"rename must give a str or None, but gives {new!r} for '{name}'.")
+        if new in old_names:
+            raise ValueError(
+                f"rename gives '{new}' for both '{old_names[new]}' and '{name}'. Give None for one."
+            )
+        old_names[new] = name
+    return {old: new for new, old in old_names.items()}
+
+
+def check_distinct(origins: Iterable[tuple[str, str]]) -> None:
+    """`origins` has the name of each array after `convert`, with the name that it came from."""
+    seen: dict[str, str] = {}
+    for name, origin in origins:
+        if name in seen:
+            raise ValueError(
+                f"convert gives '{name}' for both '{seen[name]}' and '{origin}'. Give each array "
+                "a name of its own."
+            )
+        seen[name] = origin
+
+
+def _holds_numbers(array: _Array) -> bool:
+    if numerics.is_key(array.dtype) or not array.dtype.isnative:
+        return False
+    return Encoding.of(array.shape, array.dtype).problem is None
+
+
+def _described(summaries: dict[str, Summary]) -> str:
+    types = (
+        f"'{name}': {summary.encoding.value_dtype}{list(summary.encoding.value_shape)}"
+        for name, summary in sorted(summaries.items())
+    )
+    return "{" + ", ".join(types) + "}"
