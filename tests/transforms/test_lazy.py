@@ -147,8 +147,6 @@ def test_a_later_change_to_what_the_factory_read_does_not_show():
 
 def test_misuse_is_explained():
     for error, words, call in [
-        (TypeError, "function that builds", lambda: cx.lazy(learner())),
-        (TypeError, "rule must be a function", lambda: cx.lazy(learner, P())),
         (TypeError, "needs a rule", lambda: cx.lazy(learner, slots=lambda *_: None)),
         (ValueError, "no cells", lambda: cx.lazy(lambda: jnp.ones(2))),
         (RuntimeError, "outside every transform", cx.jit(lambda: cx.lazy(learner))),

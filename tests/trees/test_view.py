@@ -113,6 +113,17 @@ def test_write_loses_no_digits_through_a_view(wrapper):
     assert w[...] == 7
 
 
+def test_load_loses_no_digits_through_a_view(tmp_path):
+    w, file = cx.Param(1.001), tmp_path / "file"
+    narrow = cx.view({"w": w}, dtype=BF16)
+    cx.save(file, cx.wrap(cx.read(narrow))), cx.load(file, narrow)
+    assert w[...] == np.float32(1.001)
+    cx.save(file, {"w": cx.Param(BF16(7))}), cx.load(file, narrow)
+    assert w[...] == 7
+    cx.save(file, {"narrow": {"w": cx.Param(BF16(5))}, "w": cx.Param(2.001)})
+    assert cx.load(file, {"narrow": narrow, "w": w}) == ([], []) and w[...] == np.float32(2.001)
+
+
 def test_an_optimiser_and_a_slow_copy_inside_a_view_keep_their_sources():
     def learner():
         net = {"w": cx.Param(1.001), "mean": cx.State(0.0)}

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from cellax.core import numerics, pending, refs
+from cellax.core.checks import refuse
+from cellax.core.opaque import Opaque
 from cellax.core.types import Arrays, Index, Shape
 from cellax.private_jax import internals
 
@@ -18,6 +20,8 @@ def check_bounds(index: Index, shape: Shape, ref: jax.Ref) -> None:
     for entry, width in zip(entries, widths, strict=True):
         if entry is ...:
             width = max(len(shape) - sum(widths), 0)
+        elif isinstance(entry, Opaque):
+            refuse(f"An index of {refs.describe(ref)}", entry, "a value, such as cell[...]")
         elif _is_integer(entry) and axis < len(shape) and not -shape[axis] <= entry < shape[axis]:
             raise IndexError(
                 f"Index {entry} is out of range for axis {axis} of {refs.describe(ref)}, "

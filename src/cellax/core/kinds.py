@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
+from cellax.core.checks import check_flag
 from cellax.core.numerics import type_text
 from cellax.core.view import Narrowed  # noqa: F401  # Pickles of version 0.1.0 name it here.
 
@@ -41,6 +42,7 @@ class State(Cell):
     _kind = refs.NO_GRADIENT
 
     def __init__(self, value: object, *, rollback: bool = True, merge: str | None = None) -> None:
+        check_flag("rollback", rollback, "whether atomic undoes its writes")
         if merge not in (None, "sum", "mean"):
             raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
         super().__init__(value)
@@ -81,6 +83,8 @@ def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _to_key(seed: Any) -> jax.Array:
+    if isinstance(seed, int) and not -(2**63) <= seed < 2**63:
+        raise ValueError(f"Rng takes a seed of 64 bits, not {seed}. Pass seed % 2**63.")
     if numerics.is_array(seed) and numerics.is_key(seed.dtype):
         if seed.ndim == 0:
             return seed

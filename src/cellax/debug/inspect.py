@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from cellax.core.cell import Cell
+from cellax.core.checks import check_function
 from cellax.core.nodes import variables_of
 from cellax.core.protocol import cell_of, traits
 from cellax.core.reach import reachable_cells
@@ -34,6 +35,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
       c: float32[] = mul a b
       return c
     """
+    check_function(fn)
     program, arrays = trace_call(fn, args, kwargs)
     return Inspection(program, arrays, _variable_names(fn, args, kwargs))
 

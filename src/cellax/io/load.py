@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +11,9 @@ from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.checks import check_flag
 from cellax.core.kinds import Rng
-from cellax.core.protocol import ref_of
+from cellax.core.protocol import ref_of, source_of
 from cellax.core.types import PyTree
+from cellax.core.view import View
 from cellax.io.arguments import check_convert, check_rename, local_path
 from cellax.io.convert import Convert, Rename, new_names
 from cellax.io.fit import as_dtype, broken_ties, misfits, warn_of_overflow
@@ -19,7 +21,9 @@ from cellax.io.names import Pairing
 from cellax.io.reading import open_files
 from cellax.io.save import cells_for_file
 from cellax.io.sources import Source, converted, origin_of, read_each
+from cellax.trees import paths
 from cellax.trees.paths import cell_paths
+from cellax.trees.values import put_all, shows
 
 _MOST_LISTED = 20
 
@@ -69,6 +73,7 @@ def load(
         parts = converted(arrays, convert)
         by_path = {new: parts[name] for name, new in new_names(parts, rename).items()}
         targets = {name: cell for cell, names in cell_paths(tree).items() for name in names}
+        narrowed = _settle_views(tree, targets, by_path)
         pairing = Pairing(by_path, targets)
         # Published weights come without random keys.
         needs_keys = any(array.is_ours for array in arrays)
@@ -80,7 +85,8 @@ def load(
         unexpected = [array.name for array in pairing.unused.values()]
         sources = {n: pairing.sources[c] for n, c in found.items() if c in pairing.sources}
 
-        unfit = misfits(found, sources, cast)
+        unfit = misfits(found, {n: s for n, s in sources.items() if found[n] not in narrowed}, cast)
+        unfit |= misfits(found, {n: s for n, s in sources.items() if found[n] in narrowed}, True)
         problems = pairing.problems + [text for texts in unfit.values() for text in texts]
         problems += broken_ties({n: offered for n, offered in sources.items() if n not in unfit})
         skipped = [part.name for n in unfit for source in sources[n] for part in source.parts]
@@ -98,16 +104,33 @@ def load(
 
         chosen = {name: offered[0] for name, offered in sources.items()}
         warn_of_overflow(found, chosen)
-        _write(found, chosen)
+        _write(found, chosen, narrowed)
     return missing, unexpected
 
 
-def _write(found: dict[str, Cell], sources: dict[str, Source]) -> None:
+def _settle_views(
+    tree: PyTree, targets: dict[str, Cell], by_path: dict[str, Any]
+) -> dict[Cell, View]:
+    """Drops what is for a view whose source gets its own. Returns the views that get their dtype."""
+    leaves = paths.leaves(tree, lambda _, node: isinstance(node, Cell))
+    views = {p: x for p, x in leaves if isinstance(x, View) and targets.get(p) is not x}
+    served = {source_of(targets[p]) for p in by_path.keys() & targets.keys() - views.keys()}
+    for path in [path for path, view in views.items() if source_of(view) in served]:
+        by_path.pop(path, None)
+    return {
+        targets[path]: view
+        for path, view in views.items()
+        if path in by_path and path in targets and by_path[path].encoding.value_dtype == view.dtype
+    }
+
+
+def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Cell, View]) -> None:
     pending = dict(sources)
 
     def write(path: str, stored: np.ndarray) -> None:
-        cell = found[path]
-        _put(cell, as_dtype(sources[path].encoding.decode(stored), cell.dtype))
+        cell, value = found[path], sources[path].encoding.decode(stored)
+        if not (cell in narrowed and shows(narrowed[cell], value)):
+            _put(cell, as_dtype(value, cell.dtype))
         del pending[path]
 
     files = [origin_of(part).file for source in sources.values() for part in source.parts]
@@ -126,9 +149,8 @@ def _write(found: dict[str, Cell], sources: dict[str, Source]) -> None:
 
 def _put(cell: Cell, value: np.ndarray | jax.Array) -> None:
     """Straight to the cell's devices, and done before the next array is read."""
-    ref = ref_of(cell)
-    refs.store(ref, value)  # type: ignore[arg-type]
-    refs.held(ref).block_until_ready()
+    put_all({cell: value})  # type: ignore[dict-item]
+    refs.held(ref_of(cell)).block_until_ready()
 
 
 def _how_to_skip(names: list[str], rename: Rename | None) -> str:

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import optax
 
 from cellax.core import numerics
+from cellax.core.checks import (
+    check_callback,
+    check_flag,
+    check_function,
+    check_number,
+    check_transformation,
+)
 from cellax.core.types import Kwargs
+from cellax.core.warning import warn
 from cellax.runtime.run import run_compiled
 
 
@@ -62,6 +70,8 @@ def apply_if_finite(
     >>> print(updates, state.total_notfinite)
     0.0 1
     """
+    check_transformation("inner", inner)
+    _check_patience(max_consecutive_errors)
     init, inner_update = optax.with_extra_args_support(inner)
 
     def first_state(params: optax.Params) -> Any:
@@ -118,6 +128,12 @@ def _conditionally(
     *,
     masks: bool,
 ) -> optax.GradientTransformationExtraArgs:
+    check_transformation("inner", inner)
+    check_flag("forward_extra_args", forwards, "whether should_transform_fn gets the extra args")
+    if forwards:
+        check_function(decide, "should_transform_fn")
+    else:
+        check_callback("should_transform_fn", decide, "step", "bool")
     init, inner_update = optax.with_extra_args_support(inner)
 
     def update(
@@ -126,7 +142,7 @@ def _conditionally(
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> Any:
-        accepts = jnp.asarray(decide(state.step, **extra_args) if forwards else decide(state.step))
+        accepts = _as_flag(decide(state.step, **extra_args) if forwards else decide(state.step))
         guarded = _compiled(functools.partial(_guarded, inner_update, masks, accepts))
         updates, inner_state = guarded(updates, state.inner_state, params, **extra_args)
         return updates, state_type(inner_state=inner_state, step=optax.safe_increment(state.step))
@@ -134,6 +150,18 @@ def _conditionally(
     return optax.GradientTransformationExtraArgs(
         lambda params: state_type(inner_state=init(params), step=jnp.zeros((), jnp.int32)), update
     )
+
+
+def _check_patience(most_errors: int | None) -> None:
+    if most_errors is not None:
+        check_number("max_consecutive_errors", most_errors)
+        if not numerics.is_traced(most_errors) and most_errors < 0:
+            warn(f"max_consecutive_errors={most_errors} refuses nothing. For no limit, pass None.")
+
+
+def _as_flag(answer: Any) -> jax.Array:
+    check_number("The result of should_transform_fn", answer)
+    return jnp.asarray(answer)
 
 
 def _compiled(update: Callable[..., Any]) -> Callable[..., Any]:

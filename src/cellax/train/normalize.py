@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cellax.core.cell import Cell
+from cellax.core.checks import check_array, check_flag, check_integers, check_number, shown
 from cellax.core.kinds import State
+from cellax.core.warning import warn
 from cellax.train.statistics import Batch
 from cellax.transforms.jit import jit
 from cellax.trees.module import Module
@@ -54,7 +57,12 @@ class Normalize(Module):
         debias: bool = True,
         axis_name: Hashable = None,
     ) -> None:
-        if impl not in _AVERAGES:
+        check_integers("shape", shape, "an integer or a tuple of integers", numbers.Integral)
+        check_number("limit", limit)
+        check_number("perclo", perclo)
+        check_number("perchi", perchi)
+        check_flag("debias", debias, "whether to correct for the start at 0")
+        if not isinstance(impl, str) or impl not in _AVERAGES:
             raise ValueError(f"impl must be one of {list(_AVERAGES)}, not {impl!r}.")
         if rate is None and impl == "perc":
             raise ValueError(
@@ -73,6 +81,8 @@ class Normalize(Module):
         self._rate = None if rate is None else float(rate)
         self._percents = (float(perclo), float(perchi))
         self._shape = (int(shape),) if isinstance(shape, numbers.Integral) else tuple(shape)  # type: ignore[arg-type]
+        if min(self._shape, default=0) < 0:
+            raise ValueError(f"shape must have sizes from 0 up, not {shape!r}.")
         self._dtype, self._axis_name = jnp.result_type(float), axis_name
         if impl != "none":
             for name in _AVERAGES[impl]:
@@ -84,6 +94,8 @@ class Normalize(Module):
 
     def __call__(self, x: ArrayLike, update: bool | jax.Array) -> tuple[jax.Array, jax.Array]:
         """Updates with `x` if asked, and returns `stats()`."""
+        if not isinstance(update, jax.Array):
+            check_flag("update", update, "whether to take in x")
         if isinstance(update, jax.Array):
             self.update(x, mask=update)
         elif update:
@@ -105,6 +117,7 @@ class Normalize(Module):
 
     def denormalize(self, y: ArrayLike) -> jax.Array:
         """`y * scale + offset`."""
+        check_array("y", y)
         y, offset, scale = self._aligned(y)
         return y * scale + offset
 
@@ -113,6 +126,8 @@ class Normalize(Module):
 
         `mask` has one entry for each row of features, or else broadcasts to the shape of `x`.
         """
+        if isinstance(mask, str) or (callable(mask) and not isinstance(mask, Cell)):
+            warn(f"mask takes an array of bools. It got {shown(mask)}, which counts as one bool.")
         x = self._checked(x)
         if jnp.iscomplexobj(x):
             raise TypeError("Normalize takes real values. Split complex ones into two features.")
@@ -169,6 +184,7 @@ class Normalize(Module):
         self.rounding[...] = jnp.where(lands, cut, rounding)
 
     def _checked(self, x: ArrayLike) -> jax.Array:
+        check_array("x", x)
         x = jnp.asarray(x)
         if x.shape[max(x.ndim - len(self._shape), 0) :] != self._shape:
             raise ValueError(

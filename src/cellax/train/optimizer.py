@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.checks import check_count
+from cellax.core.checks import check_count, check_flag, check_function, check_transformation
 from cellax.core.kinds import Param, State
 from cellax.core.nodes import KINDS, LEAF
 from cellax.core.numerics import widened
@@ -60,11 +60,10 @@ class Optimizer(Module):
         loss_scale: bool = False,
         unstack: bool = False,
     ) -> None:
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise TypeError(
-                f"tx must be an optax transformation, such as optax.adam(1e-3), not {tx!r}."
-            )
-        self._params = trainable(params)
+        check_transformation("tx", tx)
+        check_flag("loss_scale", loss_scale, "whether to scale the loss by a factor that adapts")
+        check_flag("unstack", unstack, "whether tx sees the members of a Stack apart")
+        self._params = trainable(params, "params")
         warn_of_hidden_cells(params, "Optimizer", Param)
         _warn_of_stopped_params(params, self._params)
         self._init = _Initializer(tx.init)
@@ -134,6 +133,8 @@ class Optimizer(Module):
         **kwargs: Any,
     ) -> R:
         """Takes one step down the gradient of `fn(*args, **kwargs)`, and returns what `fn` does."""
+        check_function(fn)
+        check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
         check_count(microbatch, "microbatch")
         return run_compiled(self._minimize, fn, args, kwargs, has_aux, microbatch)
 

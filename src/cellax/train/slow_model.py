@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
+from cellax.core.checks import no_cells_in
 from cellax.core.kinds import Rng, State
 from cellax.core.protocol import (
     give_name,
@@ -69,10 +70,7 @@ class SlowModel(Module):
             raise ValueError(f"every must be an integer from 1 up, not {every!r}.")
         found = {c: names for c, names in cell_paths(source).items() if not isinstance(c, Rng)}
         if not found:
-            raise ValueError(
-                f"This {type(source).__name__} holds no cells to copy. Turn arrays into cells "
-                "with cx.wrap."
-            )
+            raise ValueError(no_cells_in("source", source, "cells to copy"))
         warn_of_hidden_cells(source, "SlowModel")
         refuse_rows({names[0]: cell for cell, names in found.items()}, "SlowModel", "")
         kept = {cell: _kept_copy(cell, names[0]) for cell, names in found.items()}

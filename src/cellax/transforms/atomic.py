@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.core import numerics, placement
+from cellax.core.checks import check_callback
 from cellax.core.placement import as_type
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import Use
@@ -72,6 +73,8 @@ def atomic(
     """
     if check is not None and not callable(check):
         raise TypeError(f"check must be a function of the result, not {check!r}.")
+    if check is not None:
+        check_callback("check", check, "result", "bool")
     return _Atomic(fn, check)
 
 

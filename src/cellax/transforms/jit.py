@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 import jax
 import numpy as np
 
-from cellax.core.checks import check_count
+from cellax.core.checks import check_count, check_flag, check_static, check_type
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
 from cellax.core.types import Args, Kwargs
@@ -115,11 +115,11 @@ def jit(
     >>> print(double(1.0), double(2.0), calls[...])
     2.0 4.0 2
     """
+    check_static("static_argnums", static_argnums, int, "an int or a tuple of ints")
+    check_static("static_argnames", static_argnames, str, "a name or a tuple of names")
+    check_flag("donate", donate, "whether written cells donate their memory")
     check_count(max_traces, "max_traces")
-    if not (compiler_options is None or isinstance(compiler_options, Mapping)):
-        raise TypeError(
-            f"compiler_options must be a dict of XLA's flags, not {compiler_options!r}."
-        )
+    check_type("compiler_options", compiler_options, Mapping | None, "a dict of XLA's flags")
     options = static_argnums, static_argnames, donate, max_traces, compiler_options
     if fn is None:
         return lambda fn: _Jit(fn, *options)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from cellax.core.checks import check_type, check_unroll
 from cellax.core.types import Policy, PyTree
 from cellax.transforms.loops.scan import check_remat, scan
 from cellax.trees.stack import Stack
@@ -33,12 +34,14 @@ class LayerScan(Stack):
         memory: int | str | None = None,
         unroll: int | bool = 1,
     ) -> None:
+        check_unroll(unroll)
         check_remat(remat, policy, memory)
         self._options = {"remat": remat, "policy": policy, "memory": memory, "unroll": unroll}
         super().__init__(factory, count)
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
         def layer(x: T, member: Callable[..., T]) -> tuple[T, None]:
+            check_type("Each member of a LayerScan", member, Callable, "a layer to call on x")
             return member(x, *args, **kwargs), None
 
         return scan(layer, x, self, **self._options)[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from cellax.core import pending, placement, refs, scope
 from cellax.core.cell import Cell
+from cellax.core.checks import check_callback, refuse
 from cellax.core.numerics import is_traced
 from cellax.core.opaque import Composite
 from cellax.core.placeholders import behind_placeholder
@@ -63,11 +64,9 @@ def create_sharded(factory: Callable[[], T], rule: Rule, *, slots: SlotRule | No
 
 def _build(factory: Callable[[], T], rule: Rule | None, slots: SlotRule | None, action: str) -> T:
     check_eager(action)
-    if isinstance(factory, Module) or not callable(factory):
-        raise TypeError(
-            f"{action} takes a function that builds the model, such as lambda: Net(cx.Rng(0)), not "
-            f"a {type(factory).__name__}."
-        )
+    if isinstance(factory, Module):
+        refuse("factory", factory, "a function that builds the model, such as lambda: Net(rng)")
+    check_callback("factory", factory, "", "model")
     if rule is not None:
         check_rules(rule, slots)
     mesh = None if jax.sharding.get_mesh().empty else jax.sharding.get_mesh()

@@ -8,6 +8,7 @@ import jax
 
 from cellax.core import numerics, placement, scope
 from cellax.core.cell import Cell
+from cellax.core.checks import check_function, check_live
 from cellax.core.protocol import cell_of, conform, describe, ref_of
 from cellax.core.refs import SharedWriteError
 from cellax.core.types import Args, Kwargs, PyTree
@@ -34,6 +35,9 @@ def pure(
     >>> print(new["total"], total[...])
     3.0 0.0
     """
+    check_function(fn)
+    if not isinstance(tree, type):  # `cells` warns of a class.
+        check_live("tree", tree)
     return _Pure(fn, tree)
 
 

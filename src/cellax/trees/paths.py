@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 from cellax.core.cell import Cell
+from cellax.core.checks import check_instance, refuse
 from cellax.core.nodes import Parts, branches, join
+from cellax.core.opaque import Composite
 from cellax.core.protocol import describe, source_of, stack_depths, views_in
 from cellax.core.rows import Rows
 from cellax.core.types import PyTree
 from cellax.core.view import View
+from cellax.core.warning import warn
 
 CellT = TypeVar("CellT", bound=Cell)
 
@@ -28,7 +31,19 @@ def cells(tree: PyTree, kind: type[Cell] = Cell) -> dict[str, Any]:
     >>> cx.cells({"layers": [w, w], "steps": cx.State(0)})
     {'layers.0': Param(float32[]), 'steps': State(int32[])}
     """
+    check_instance("tree", tree)
+    _check_kind(kind)
     return {names[0]: cell for cell, names in cell_paths(tree).items() if isinstance(cell, kind)}
+
+
+def _check_kind(kind: type[Cell]) -> None:
+    wanted = "a class of cell, such as cx.Param, or a tuple of those"
+    try:
+        isinstance(None, kind)
+    except TypeError:
+        refuse("kind", kind, wanted)
+    if isinstance(kind, type) and issubclass(kind, Composite):
+        warn(f"kind takes {wanted}. No cell is a {kind.__name__}.")
 
 
 def cell_paths(tree: PyTree) -> dict[Cell, list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
 from cellax.core.cell import Cell
+from cellax.core.checks import check_callback, check_flag, check_instance, check_type
 from cellax.core.kinds import Rng
 from cellax.core.nodes import Parts, branches, holdings, join
 from cellax.core.opaque import Composite
@@ -40,6 +41,10 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     >>> cx.cells(adapted)["w.base"] is stack.w
     True
     """
+    check_instance("tree", tree)
+    check_type("path", path, str, "a string such as 'layers.0.weight'")
+    check_callback("fn", fn, "old_node", "new_node")
+    check_flag("tied", tied, "whether the new node stands wherever the old one stood")
     twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
     old, new = (_trail(root, "", path)[-1][1] for root in (tree, twin))
     dropped = {source_of(x) for x in paths.cell_paths(old) if not isinstance(x, Rng)}

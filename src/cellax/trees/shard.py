@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import placement, refs
+from cellax.core import numerics, placement, refs
 from cellax.core.cell import Cell
+from cellax.core.checks import check_callback, check_live, no_cells_in
 from cellax.core.opaque import Composite
 from cellax.core.placement import Sharding
 from cellax.core.protocol import describe, rebind, ref_of, type_of
 from cellax.core.types import PyTree
+from cellax.core.warning import warn
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.omissions import warn_of_hidden_cells
@@ -43,6 +45,7 @@ def shard(tree: T, rule: Rule, *, slots: SlotRule | None = None) -> T:
     """
     check_eager("shard")
     check_rules(rule, slots)
+    _warn_of_nothing_to_move(tree)
     warn_of_hidden_cells(tree, "shard")
     move(plan(tree, rule, slots))
     return tree
@@ -67,18 +70,23 @@ def like(cell: Cell, value: jax.Array, *, on_device: bool = False) -> jax.Array:
     return value
 
 
+def _warn_of_nothing_to_move(tree: PyTree) -> None:
+    leaves = [leaf for _, leaf in paths.leaves(tree, lambda _, node: isinstance(node, Composite))]
+    if leaves and all(map(numerics.is_array, leaves)):
+        warn(no_cells_in("tree", tree))
+    elif not isinstance(tree, type):  # `cells` warns of a class.
+        check_live("tree", tree)
+
+
 def check_eager(name: str) -> None:
     if not internals.is_eager():
         raise RuntimeError(f"{name} moves values, so call it outside every transform.")
 
 
 def check_rules(rule: object, slots: object) -> None:
-    for name, given in ("rule", rule), ("slots", rule if slots is None else slots):
-        if not callable(given):
-            raise TypeError(
-                f"{name} must be a function of a path and a cell, such as lambda path, cell: "
-                f"jax.P(), not {given!r}."
-            )
+    check_callback("rule", rule, "path, cell", "PartitionSpec or Sharding")
+    if slots is not None:
+        check_callback("slots", slots, "path, cell", "PartitionSpec, Sharding or None")
 
 
 def plan(tree: PyTree, rule: Rule, slots: SlotRule | None) -> dict[Cell, Sharding]:

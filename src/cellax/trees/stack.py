@@ -9,6 +9,14 @@ import jax.numpy as jnp
 
 from cellax.core import numerics, scope
 from cellax.core.cell import Cell
+from cellax.core.checks import (
+    check_callback,
+    check_instance,
+    check_integer,
+    check_iterable,
+    refuse,
+    shown,
+)
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite, Opaque, is_opaque, stood_for
 from cellax.core.protocol import (
@@ -25,6 +33,7 @@ from cellax.core.protocol import (
 from cellax.core.rows import Choice, Rows, as_index, shape_of
 from cellax.core.scope import serials
 from cellax.core.types import Index, PyTree
+from cellax.core.warning import warn
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.columns import Columns, columns_of, sample_member, traced_arrays, without_rows
@@ -62,15 +71,19 @@ class Stack(Module):
     _count: int
 
     def __init__(self, factory: Callable[[], PyTree], count: int) -> None:
+        check_integer("count", count)
         if isinstance(count, bool) or operator.index(count) < 0:
             raise ValueError(f"A Stack's count must be 0 or more, not {count!r}.")
         if isinstance(factory, Module) or not callable(factory):
             raise TypeError(
-                f"A Stack takes a function that makes one member, not a {type(factory).__name__}. "
-                "For members that exist already, use Stack.of(members)."
+                f"A Stack takes a function that makes one member as its factory, not "
+                f"{shown(factory)}. For members that exist already, use Stack.of(members)."
             )
+        check_callback("factory", factory, "", "member")
         first_serial = next(serials)
         members = [factory() for _ in range(count)] or [sample_member(factory)]
+        if members[0] is None:
+            warn("factory returns None, so the Stack holds nothing. Let it return one member.")
         columns = columns_of(members)
         for first, column in list(columns.items()):
             old = [cell for cell in column if traits(cell).serial < first_serial]
@@ -89,9 +102,13 @@ class Stack(Module):
 
         A cell that all of two or more members have is shared; the others are copied.
         """
+        check_iterable("members", members, "a list of modules")
+        if isinstance(members, Mapping):
+            refuse("members", members, "a list of modules, such as list(members.values())")
         members = without_rows(list(members))
         if not members:
             raise ValueError("Stack.of needs a member to tell shapes from. Use Stack(factory, 0).")
+        check_instance("members[0]", members[0])
         columns = {
             first: column
             for first, column in columns_of(members).items()

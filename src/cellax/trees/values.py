@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
+from cellax.core.checks import check_array, check_instance, no_cells_in, shown
 from cellax.core.numerics import type_text
 from cellax.core.opaque import stood_for
 from cellax.core.pending import is_pending
@@ -16,6 +17,7 @@ from cellax.core.protocol import conform, describe, ref_of, source_of, type_of, 
 from cellax.core.rows import Rows
 from cellax.core.types import PyTree
 from cellax.core.view import View
+from cellax.core.warning import warn
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.copying import substitute
@@ -42,6 +44,7 @@ def read(tree: PyTree) -> PyTree:
     >>> cx.read({"steps": cx.State(3), "name": "run"})
     {'steps': Array(3, dtype=int32), 'name': 'run'}
     """
+    check_instance("tree", tree)
     tree = stood_for(tree)
     found = cell_paths(tree)
     with refs.locked(ref_of(cell) for cell in found):
@@ -60,6 +63,8 @@ def write(tree: PyTree, values: PyTree) -> None:
     2.0
     """
     targets, given, problem = _matched(tree, values)
+    if not targets and (problem or cell_paths(values)):
+        _check_order(tree, problem)
     if problem and stood_for(tree) is not tree:
         targets, given, problem = _matched(tree := stood_for(tree), values)
     if problem:
@@ -103,6 +108,14 @@ def _unless_shown(cell: Cell, view: View, given: Any, new: jax.Array) -> jax.Arr
     if internals.is_eager() or not _is_narrowed(view, given):
         return new
     return jnp.where(jnp.array_equal(given, view.get(), equal_nan=True), cell.get(), new)
+
+
+def _check_order(tree: PyTree, problem: str | None) -> None:
+    """For a tree with no cell to write, as when the arguments are swapped."""
+    message = f"{no_cells_in('tree', tree)} The order is cx.write(tree, values)."
+    if problem:
+        raise ValueError(f"The values do not match the tree: {message} {problem}")
+    warn(message)
 
 
 def _matched(
@@ -153,10 +166,12 @@ def check_like(values: PyTree, found: Mapping[str, Cell], name: str, remedy: str
     given = set(values) if isinstance(values, Mapping) else set()
     if not isinstance(values, Mapping) or given != found.keys():
         raise ValueError(
-            f"{name} must be a dict like {remedy}. Missing: {sorted(found.keys() - given)}. "
-            f"Unexpected: {sorted(given - found.keys())}."
+            f"{name} must be a dict like {remedy}, but it is {shown(values)}. Missing: "
+            f"{sorted(found.keys() - given)}. Unexpected: {sorted(given - found.keys(), key=str)}."
         )
     for path, cell in found.items():
+        if not isinstance(values[path], jax.Array):
+            check_array(f"{name}['{path}']", values[path])
         if jnp.shape(values[path]) != cell.shape:
             raise ValueError(
                 f"{name}['{path}'] has shape {jnp.shape(values[path])}, but {describe(cell)} "

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.checks import check_flag
+from cellax.core.checks import check_flag, no_cells_in, refuse
 from cellax.core.kinds import Param
 from cellax.core.nodes import COMPOSITE, join
 from cellax.core.opaque import Composite, hides_arrays
@@ -120,7 +120,7 @@ def _float_dtype(dtype: DTypeLike) -> DType:
             return jax.dtypes.canonicalize_dtype(dtype)
     except TypeError:
         pass
-    raise TypeError(f"dtype must be a float dtype, such as jnp.bfloat16, not {dtype!r}.")
+    refuse("dtype", dtype, "a float dtype, such as jnp.bfloat16")
 
 
 def _check_live(tree: PyTree, action: str) -> None:
@@ -128,7 +128,4 @@ def _check_live(tree: PyTree, action: str) -> None:
     leaves = [leaf for _, leaf in paths.leaves(tree)]
     is_live_module = isinstance(tree, Composite) and hides_arrays(tree)
     if not (is_live_module or any(isinstance(leaf, Cell) for leaf in leaves)):
-        raise TypeError(
-            f"{action} takes a tree of cells, but this {type(tree).__name__} holds none. For a "
-            "snapshot or other arrays, use jax.tree.map."
-        )
+        raise TypeError(no_cells_in("tree", tree))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from cellax.core import numerics
+from cellax.core.checks import check_callback, check_instance
 from cellax.core.kinds import Param, State
 from cellax.core.protocol import give_name, set_stack_depths, stack_depths
 from cellax.core.types import PyTree
@@ -18,6 +19,9 @@ def wrap(pytree: PyTree, *, trainable: Callable[[str], bool] | None = None) -> P
     >>> cx.wrap({"w": jnp.ones(2), "mean": jnp.zeros(2)}, trainable=lambda path: path == "w")
     {'w': Param(float32[2]), 'mean': State(float32[2])}
     """
+    check_instance("pytree", pytree)
+    if trainable is not None:
+        check_callback("trainable", trainable, "path", "bool")
 
     def to_cell(path: str, leaf: object) -> object:
         if not numerics.is_array(leaf):

@@ -5,9 +5,12 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from cellax.core.checks import check_function, check_hashable, check_type
 from cellax.core.types import Args, Kwargs
 from cellax.private_jax.internals import trace_settings
 from cellax.util._keys import typed_key
+
+_HASHABLE = "hashable, such as a number or a tuple"
 
 
 class _Call:
@@ -15,7 +18,12 @@ class _Call:
 
     def __init__(self, args: Args, kwargs: Kwargs) -> None:
         self.args, self.kwargs = args, kwargs  # Held, so that no `id` in the key is used again.
-        self.key = typed_key((args, tuple(sorted(kwargs.items()))), []), trace_settings()
+        try:
+            self.key = typed_key((args, tuple(sorted(kwargs.items()))), []), trace_settings()
+        except TypeError:
+            for name, value in (*enumerate(args), *kwargs.items()):
+                check_hashable(f"Argument {name} of a cached function", value, _HASHABLE)
+            raise
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -33,8 +41,10 @@ def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
     """
     if callable(max_size):
         return cache()(max_size)
+    check_type("max_size", max_size, int | None, "None or an int")
 
     def decorate(f: Callable[..., Any]) -> Any:
+        check_function(f, "f")
         cached = functools.lru_cache(max_size)(lambda call: f(*call.args, **call.kwargs))
         wrapper: Any = functools.wraps(f)(lambda *args, **kwargs: cached(_Call(args, kwargs)))
         wrapper.cache_clear, wrapper.cache_info = cached.cache_clear, cached.cache_info
@@ -65,8 +75,13 @@ class HashableFunction:
     """
 
     def __init__(self, f: Callable[..., Any], closure: Hashable) -> None:
+        check_function(f, "f")
         self.f, self.closure = f, closure
-        self._key = _function_key(f), typed_key(closure, [])
+        try:
+            self._key = _function_key(f), typed_key(closure, [])
+        except TypeError:
+            check_hashable("closure", closure, _HASHABLE)
+            raise
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.f(*args, **kwargs)

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Iterator, MutableSet
 from typing import Any, TypeVar
 
+from cellax.core.checks import check_hashable, check_iterable, refuse
+
 T = TypeVar("T", bound=Hashable)
 _DONE: Any = object()
 
@@ -16,6 +18,7 @@ def toposort(end_nodes: Iterable[Any]) -> list[Any]:
     >>> [node.name for node in cx.util.toposort([b, a])]
     ['a', 'b']
     """
+    check_iterable("end_nodes", end_nodes, "a list of nodes")
     ordered: dict[int, Any] = {}
     # The nodes being visited, outermost first. No recursion, so a chain may be of any length.
     trail: dict[int, Any] = {}
@@ -30,6 +33,8 @@ def toposort(end_nodes: Iterable[Any]) -> list[Any]:
             cycle = [*list(trail.values())[list(trail).index(id(node)) :], node]
             raise ValueError(f"The graph has a cycle: {' -> '.join(map(repr, cycle))}.")
         elif id(node) not in ordered:
+            if not hasattr(node, "parents"):
+                refuse("Each node that end_nodes reach", node, "an object with .parents")
             trail[id(node)] = node
             pending.append(iter(node.parents))
     return list(ordered.values())
@@ -43,15 +48,19 @@ class OrderedSet(MutableSet[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
+        check_iterable("items", items)
         self._items = dict.fromkeys(items)
 
     def add(self, value: T) -> None:
+        check_hashable("value", value, "hashable, such as a number or a tuple")
         self._items[value] = None
 
     def discard(self, value: T) -> None:
+        check_hashable("value", value, "hashable, such as a number or a tuple")
         self._items.pop(value, None)
 
     def update(self, items: Iterable[T]) -> None:
+        check_iterable("items", items)
         self._items.update(dict.fromkeys(items))
 
     def __and__(self, other: Any) -> "OrderedSet[T]":

@@ -2,8 +2,18 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, SupportsIndex, TypeVar
+
+from cellax.core.checks import (
+    check_function,
+    check_integer,
+    check_integers,
+    check_iterable,
+    check_number,
+    check_type,
+    refuse,
+)
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -16,6 +26,8 @@ def safe_zip(*iterables: Iterable[Any]) -> list[tuple[Any, ...]]:
     >>> cx.util.safe_zip([1, 2], "ab")
     [(1, 'a'), (2, 'b')]
     """
+    for iterable in iterables:
+        check_iterable("Each of iterables", iterable)
     return list(zip(*iterables, strict=True))
 
 
@@ -25,6 +37,7 @@ def safe_map(f: Callable[..., A], *iterables: Iterable[Any]) -> list[A]:
     >>> cx.util.safe_map(pow, [2, 3], [3, 2])
     [8, 9]
     """
+    check_function(f, "f")
     return list(itertools.starmap(f, safe_zip(*iterables)))
 
 
@@ -34,7 +47,7 @@ def unzip2(pairs: Iterable[tuple[A, B]]) -> tuple[tuple[A, ...], tuple[B, ...]]:
     >>> cx.util.unzip2([(1, "a"), (2, "b")])
     ((1, 2), ('a', 'b'))
     """
-    firsts, seconds = safe_zip(*pairs) or ((), ())
+    firsts, seconds = _columns("pairs", pairs, 2)
     return firsts, seconds
 
 
@@ -44,8 +57,22 @@ def unzip3(triples: Iterable[tuple[A, B, C]]) -> tuple[tuple[A, ...], tuple[B, .
     >>> cx.util.unzip3([(1, 2, 3), (4, 5, 6)])
     ((1, 4), (2, 5), (3, 6))
     """
-    firsts, seconds, thirds = safe_zip(*triples) or ((), (), ())
+    firsts, seconds, thirds = _columns("triples", triples, 3)
     return firsts, seconds, thirds
+
+
+def _columns(name: str, rows: Iterable[Iterable[Any]], width: int) -> list[tuple[Any, ...]]:
+    check_iterable(name, rows)
+    rows = list(rows)
+    try:
+        columns = list(zip(*rows, strict=True)) or [()] * width
+    except TypeError:
+        for row in rows:
+            check_iterable(f"Each of {name}", row, f"a tuple of {width}")
+        raise
+    if len(columns) != width:
+        raise ValueError(f"Each of {name} must have {width} items, not {len(columns)}.")
+    return columns
 
 
 def subvals(items: Iterable[A], replacements: Iterable[tuple[int, A]]) -> tuple[A, ...]:
@@ -54,8 +81,10 @@ def subvals(items: Iterable[A], replacements: Iterable[tuple[int, A]]) -> tuple[
     >>> cx.util.subvals([1, 2, 3], [(0, 10), (2, 30)])
     (10, 2, 30)
     """
+    check_iterable("items", items)
     result = list(items)
-    for index, value in replacements:
+    for index, value in zip(*_columns("replacements", replacements, 2), strict=True):
+        check_type("Each index of replacements", index, SupportsIndex | slice, "an integer")
         result[index] = value
     return tuple(result)
 
@@ -66,7 +95,10 @@ def split_list(items: Iterable[A], sizes: Iterable[int]) -> list[list[A]]:
     >>> cx.util.split_list(range(5), [1, 2])
     [[0], [1, 2], [3, 4]]
     """
+    check_iterable("items", items)
+    check_iterable("sizes", sizes)
     items, sizes = list(items), list(sizes)
+    check_integers("sizes", sizes, "a list of integers")
     if min(sizes, default=0) < 0 or sum(sizes) > len(items):
         raise ValueError(f"Cannot take pieces of sizes {sizes} from {len(items)} items.")
     return [
@@ -81,6 +113,9 @@ def split_dict(mapping: Mapping[A, B], names: Iterable[A]) -> list[B]:
     >>> cx.util.split_dict({"a": 1, "b": 2}, ["b", "a"])
     [2, 1]
     """
+    if not hasattr(mapping, "keys"):
+        refuse("mapping", mapping, "a dict")
+    check_iterable("names", names)
     names = list(names)
     if len(names) != len(mapping) or set(names) != set(mapping):
         raise ValueError(f"The names {names} must be exactly the keys {list(mapping)}.")
@@ -93,6 +128,8 @@ def partition_list(flags: Iterable[Any], items: Iterable[A]) -> tuple[list[A], l
     >>> cx.util.partition_list([True, False, True], [1, 2, 3])
     ([2], [1, 3])
     """
+    check_iterable("flags", flags)
+    check_iterable("items", items)
     pairs = safe_zip(flags, items)
     return [item for flag, item in pairs if not flag], [item for flag, item in pairs if flag]
 
@@ -106,6 +143,8 @@ def split_merge(
     >>> merge([-n for n in odd], even)
     [-1, 2, -3]
     """
+    check_function(predicate, "predicate")
+    check_iterable("items", items)
     items = list(items)
     flags = [bool(predicate(item)) for item in items]
     others, chosen = partition_list(flags, items)
@@ -128,6 +167,8 @@ def tuple_insert(items: tuple[A, ...], index: int, value: A) -> tuple[A, ...]:
     >>> cx.util.tuple_insert((2, 3), 1, 8)
     (2, 8, 3)
     """
+    check_type("items", items, Sized, "a tuple")
+    check_integer("index", index)
     if not 0 <= index <= len(items):
         raise IndexError(f"Cannot insert at {index} into {len(items)} items.")
     return (*items[:index], value, *items[index:])
@@ -139,6 +180,8 @@ def tuple_delete(items: tuple[A, ...], index: int) -> tuple[A, ...]:
     >>> cx.util.tuple_delete((2, 8, 3), 1)
     (2, 3)
     """
+    check_type("items", items, Sized, "a tuple")
+    check_integer("index", index)
     if not 0 <= index < len(items):
         raise IndexError(f"Cannot delete at {index} from {len(items)} items.")
     return (*items[:index], *items[index + 1 :])
@@ -150,6 +193,8 @@ def canonicalize_axis(axis: SupportsIndex, ndim: int) -> int:
     >>> cx.util.canonicalize_axis(-1, 3)
     2
     """
+    check_integer("axis", axis)
+    check_number("ndim", ndim)
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of bounds for an array of dimension {ndim}.")
@@ -162,4 +207,9 @@ def ceil_of_ratio(x: int, y: int) -> int:
     >>> cx.util.ceil_of_ratio(7, 2)
     4
     """
+    for name, value in ("x", x), ("y", y):
+        if not hasattr(value, "__floordiv__"):
+            refuse(name, value, "a number")
+    if isinstance(y, int | float) and y == 0:
+        raise ZeroDivisionError("y must be a number other than 0.")
     return -(-x // y)

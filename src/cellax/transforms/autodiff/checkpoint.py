@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from cellax.core.checks import checked_policy
 from cellax.core.types import Policy
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import trace_call
@@ -35,7 +36,7 @@ class _Checkpoint(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         program, arrays = trace_call(self._fn, args, kwargs)
-        pure = jax.checkpoint(program.__call__, policy=self._policy)
+        pure = jax.checkpoint(program.__call__, policy=checked_policy(self._policy))
         compiled = has_control_flow(program.jaxpr)
         return program.outputs.fill(
             run(program.refs, program.uses, pure, arrays, compiled=compiled)

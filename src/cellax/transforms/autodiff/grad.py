@@ -7,7 +7,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 
 from cellax.core import numerics
-from cellax.core.checks import check_count
+from cellax.core.checks import check_count, check_flag, check_integers, no_cells_in
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
 from cellax.core.types import Args, Kwargs, PyTree
@@ -147,6 +147,9 @@ class _ValueAndGrad(Transformed):
         microbatch: int | None,
     ) -> None:
         super().__init__(fn)
+        check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
+        if wrt is None:
+            check_integers("argnums", argnums, "an int or a tuple of ints (a model goes in wrt=)")
         if wrt is not None and argnums != 0:
             raise ValueError(
                 "Give argnums or wrt, not both. To get both kinds, put the argument in a Param."
@@ -196,14 +199,11 @@ def of_params(
     return Objective(call, arrays, name=name_of(fn), params=list(params.values()), **options)
 
 
-def trainable(tree: PyTree) -> dict[str, Param]:
+def trainable(tree: PyTree, name: str = "wrt") -> dict[str, Param]:
     """`cells(tree, Param)`, checked to be something that one can train."""
-    params = cells(tree, Param)
+    params = {} if isinstance(tree, type) else cells(tree, Param)
     if not params:
-        raise ValueError(
-            f"This {type(tree).__name__} holds no Param. Turn arrays into cells with cx.wrap, "
-            "and let a class that holds cells inherit from cx.Module."
-        )
+        raise ValueError(no_cells_in(name, tree, "Param"))
     refuse_rows(params, "A gradient or an optimiser", ", whose other rows then get zeros")
     for param in params.values():
         if not numerics.is_inexact(param.dtype):

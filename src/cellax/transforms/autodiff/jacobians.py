@@ -6,9 +6,10 @@ from typing import Any, ParamSpec
 import jax
 
 from cellax.core import scope
-from cellax.core.checks import check_function
+from cellax.core.checks import check_flag, check_function, check_integers, refuse, shown
 from cellax.core.types import Args, Arrays, Kwargs, PyTree
 from cellax.program.primitives import has_control_flow
+from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.autodiff.arguments import Arguments
@@ -30,7 +31,11 @@ def jvp(
     9.0 6.0 3.0
     """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
-        raise TypeError("primals and tangents must be tuples, with an entry for each argument.")
+        raise TypeError(
+            "primals and tangents must be tuples, with an entry for each argument, not "
+            f"{shown(primals)} and {shown(tangents)}."
+        )
+    _check_primals(primals, has_aux)
 
     def forward(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
         out, tangent, aux = jax.jvp(f, points, tuple(tangents), has_aux=True)
@@ -48,6 +53,7 @@ def vjp(fun: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> 
     >>> print(y, *pullback(1.0), w[...])
     6.0 3.0 0.0
     """
+    _check_primals(primals, has_aux)
 
     def forward(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
         out, pullback, aux = jax.vjp(f, *points, has_aux=True)
@@ -114,6 +120,11 @@ class _Jacobian(Transformed):
         has_aux: bool,
         **options: bool,
     ) -> None:
+        check_function(fun, "fun")
+        check_integers("argnums", argnums, "an int or a tuple of ints")
+        check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
+        for name, flag in options.items():
+            check_flag(name, flag, "the option of that name in JAX")
         super().__init__(fun)
         self._transform, self._options = transform, options
         self._argnums, self._has_aux = argnums, has_aux
@@ -121,7 +132,7 @@ class _Jacobian(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         def jacobian(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
             numbers = tuple(range(len(points))) if isinstance(self._argnums, Sequence) else 0
-            return self._transform(f, numbers, has_aux=True, **self._options)(*points)
+            return self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)(*points)
 
         result, aux = _derive(jacobian, self._fn, self._argnums, self._has_aux, args, kwargs)
         return (result, *aux) if aux else result
@@ -136,7 +147,7 @@ def _derive(
     kwargs: Kwargs,
 ) -> tuple[PyTree, list[PyTree]]:
     """`transform(f, *points)` of the pure `f`, and a list of the user's aux, if there is one."""
-    check_function(fun)
+    check_function(fun, "fun")
     arguments = Arguments(fun, argnums, args, kwargs)
     program = trace(lambda xs, _: arguments.call(xs), types_of(arguments.arrays), name=name_of(fun))
     shape = program.outputs.fill(program.output_types)
@@ -158,6 +169,24 @@ def _derive(
     compiled = has_control_flow(program.jaxpr)
     result, outputs = run(program.refs, program.uses, pure, arguments.arrays, compiled=compiled)
     return result, [program.outputs.fill(outputs)[1]] if has_aux else []
+
+
+def _check_primals(primals: Sequence[PyTree], has_aux: bool) -> None:
+    check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
+    for leaf in flatten(tuple(primals))[0]:
+        if not is_numeric(leaf):
+            refuse("primals", leaf, "arrays or trees of them, such as a snapshot, cx.read(model)")
+
+
+def _of_arrays(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def checked(*points: PyTree) -> tuple[PyTree, PyTree]:
+        out, aux = f(*points)
+        for leaf in flatten(out)[0] or [out]:
+            if not is_numeric(leaf):
+                refuse("The result of fun", leaf, "an array or a tree of arrays")
+        return out, aux
+
+    return checked
 
 
 def _pull_back(pullback: Callable[..., Args], *cotangents: PyTree) -> Args:

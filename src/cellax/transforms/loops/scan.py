@@ -11,6 +11,14 @@ import jax.numpy as jnp
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
+from cellax.core.checks import (
+    check_callback,
+    check_flag,
+    check_length,
+    check_unroll,
+    checked_policy,
+    shown,
+)
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.types import Arrays, Policy, PyTree
@@ -58,6 +66,10 @@ def scan(
     >>> print(total, steps)
     6.0 [1. 2.]
     """
+    check_callback("f", f, "carry, x", "(carry, y)")
+    check_length("length", length)
+    check_flag("reverse", reverse, "whether to run from the last row to the first")
+    check_unroll(unroll)
     budget = check_remat(remat, policy, memory)
     members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs, is_opaque)[0]], "xs", length)
     if members.has_rows:
@@ -74,7 +86,7 @@ def scan(
         length=members.count,
         reverse=reverse,
         unroll=unroll,
-        policy=policy,
+        policy=checked_policy(policy),
     )
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
@@ -118,7 +130,7 @@ def _trace_step(
     def step(arrays: list[jax.Array], stand_ins: list[Cell]) -> tuple[Any, Any]:
         result = f(skeleton.fill(arrays[:count]), members.member(arrays[count:], stand_ins))
         if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"{name} must return a pair (carry, y), not a {type(result).__name__}.")
+            raise TypeError(f"{name} must return a pair (carry, y), not {shown(result)}.")
         new = split(thaw(result[0]), is_numeric)[1]
         if new.structure != skeleton.structure or not all(map(_same, new.leaves, skeleton.leaves)):
             _refuse_carry(

@@ -49,7 +49,7 @@ def members_of_call(
     ]
     leaves = flatten((args, kwargs), is_opaque)[0]
     axes = [
-        a if numerics.is_array(x) or isinstance(x, Opaque) else None
+        int(a) if a is not None and (numerics.is_array(x) or isinstance(x, Opaque)) else None
         for a, x in zip(axes, leaves, strict=True)
     ]
     return Members((args, kwargs), axes, ("args", "kwargs"), size)
@@ -60,7 +60,7 @@ def output_axis(axis: int, member_ndim: int) -> int:
         raise ValueError(
             f"out_axes asks for axis {axis} of a result that has {member_ndim + 1} axes."
         )
-    return axis % (member_ndim + 1)
+    return int(axis) % (member_ndim + 1)
 
 
 def with_axis_on(x: jax.Array, axis: int, mesh_axes: Hashable) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cellax.core import numerics, refs, scope
 from cellax.core.cell import Cell
-from cellax.core.checks import check_count
+from cellax.core.checks import check_count, check_flag
 from cellax.core.protocol import cell_like, describe, invalidate
 from cellax.core.types import Args, Arrays, Index, Kwargs, PyTree
 from cellax.private_jax import internals
@@ -45,6 +45,7 @@ def lmap(
     >>> print(cx.lmap(lambda x: len(str(x)))(np.array([7, 42, 1000])))
     [1 2 4]
     """
+    check_flag("progress", progress, "whether to show a progress bar")
     check_count(batch_size, "batch_size")
     return _Lmap(fun, in_axes, out_axes, batch_size or 1, progress)
 

@@ -9,6 +9,7 @@ import jax
 
 from cellax.core import numerics, placement, scope
 from cellax.core.cell import Cell
+from cellax.core.checks import check_flag, check_iterable, check_specs, check_type
 from cellax.core.opaque import Opaque
 from cellax.core.placeholders import behind_placeholder
 from cellax.core.placement import as_type, mesh_axes
@@ -28,6 +29,7 @@ from cellax.trees.stack import unwrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MESH_OR_NONE = (jax.sharding.Mesh, jax.sharding.AbstractMesh, type(None))
 
 
 def shard_map(
@@ -50,6 +52,11 @@ def shard_map(
     >>> print(total[...])
     8.0
     """
+    check_type("mesh", mesh, _MESH_OR_NONE, "None or a Mesh, as jax.make_mesh gives")
+    check_specs("in_specs", in_specs)
+    check_specs("out_specs", out_specs)
+    check_iterable("axis_names", axis_names, "a set of names of the mesh's axes")
+    check_flag("check_vma", check_vma, "whether JAX checks what varies between devices")
     options = {"mesh": mesh, "axis_names": frozenset(axis_names), "check_vma": check_vma}
     return _ShardMap(fn, in_specs, out_specs, options)
 
@@ -86,6 +93,11 @@ class _Call:
         self.mesh = options["mesh"] or jax.sharding.get_abstract_mesh()
         if self.mesh.empty:
             raise ValueError("shard_map needs a mesh. Pass mesh=, or use jax.set_mesh(mesh).")
+        if not options["axis_names"] <= set(self.mesh.axis_names):
+            raise ValueError(
+                f"axis_names must be a set of the mesh's axes, {set(self.mesh.axis_names)}, "
+                f"not {set(options['axis_names'])}."
+            )
         self.axes = tuple(
             a for a in self.mesh.axis_names if a in (options["axis_names"] or self.mesh.axis_names)
         )

@@ -1,6 +1,7 @@
 """`smap`: the result of `vmap`, computed a batch at a time."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core import numerics
-from cellax.core.checks import check_count
+from cellax.core.checks import check_count, check_flag, check_unroll
 from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.trace import Program
 from cellax.runtime.budget import Planner, parse_size
@@ -47,11 +48,14 @@ def smap(
     >>> print(cx.smap(jnp.square, memory="1MiB", reduce="sum")(jnp.arange(4.0)))
     14.0
     """
+    check_unroll(unroll, numbers.Real)
+    check_flag("remat", remat, "whether to recompute each batch in the backward pass")
     check_count(batch_size, "batch_size")
     if memory is not None and batch_size is not None:
         raise ValueError("memory picks the batch size, so give memory or batch_size, not both.")
     if reduce not in (None, "sum", "mean"):
         raise ValueError(f"reduce must be None, 'sum' or 'mean', not {reduce!r}.")
+    unroll = int(unroll) if isinstance(unroll, float) else unroll
     budget = None if memory is None else parse_size(memory)
     return _Smap(fun, in_axes, out_axes, batch_size or 1, budget, (unroll, reduce, bool(remat)))
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
+from cellax.core.checks import check_function, check_hashable, check_length
 from cellax.core.types import PyTree
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import name_of
@@ -37,11 +38,14 @@ def vmap(
     >>> print(counts[...], total[...])
     [1. 2.] 3.0
     """
+    check_hashable("axis_name", axis_name, "a string or other hashable name")
+    check_length("axis_size", axis_size)
     return _Vmap(fun, in_axes, out_axes, axis_name, axis_size)
 
 
 class Map(Transformed):
     def __init__(self, fun: Callable[..., Any], in_axes: PyTree, out_axes: PyTree) -> None:
+        check_function(fun, "fun")
         super().__init__(fun)
         check_axes(in_axes, "in_axes")
         check_axes(out_axes, "out_axes")
