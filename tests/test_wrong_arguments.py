@@ -166,7 +166,7 @@ ROWS = {
         ("cx.shard(Scale, rule)", WARNS, "tree, the class Scale"),
     ],
     "create_sharded": [
-        ("cx.create_sharded(m, rule)", TypeError, "factory must be a function ()…a Scale takes"),
+        ("cx.create_sharded(m, rule)", TypeError, "factory must be a function that builds…a Scale"),
         ("cx.create_sharded(Scale, mesh)", TypeError, "rule must be a function (path, cell)"),
     ],
     "checkpoint": [

@@ -1,4 +1,3 @@
-import jax.numpy as jnp
 import pytest
 from samples import Dense, X, build
 from support import Bag, assert_close, state_of

@@ -111,7 +111,7 @@ def load(
 def _settle_views(
     tree: PyTree, targets: dict[str, Cell], by_path: dict[str, Any]
 ) -> dict[Cell, View]:
-    """Drops what is for a view whose source gets its own. Returns the views that get their dtype."""
+    """Drops the array of a view whose source gets one. Returns the views that get their dtype."""
     leaves = paths.leaves(tree, lambda _, node: isinstance(node, Cell))
     views = {p: x for p, x in leaves if isinstance(x, View) and targets.get(p) is not x}
     served = {source_of(targets[p]) for p in by_path.keys() & targets.keys() - views.keys()}
