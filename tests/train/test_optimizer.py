@@ -177,3 +177,31 @@ def test_misuse_is_explained_and_changes_nothing():
         with pytest.raises((TypeError, ValueError, ZeroDivisionError), match=message):
             call()
     assert bytes_of([m, opt]) == before
+
+
+def test_reset_starts_anew_but_keeps_injected_settings_and_the_loss_scale():
+    def make(value):
+        w = cx.Param(value)
+        tx = optax.inject_hyperparams(optax.contrib.schedule_free_adamw)(0.1)
+        return w, cx.Optimizer({"w": w}, tx, loss_scale=True)
+
+    w, opt = make(jnp.ones(2))
+    opt.state.hyperparams["learning_rate"][...], opt.loss_scale.scale[...] = 0.5, 8.0
+    opt.minimize(lambda: jnp.sum(w[...] ** 2))
+    opt.reset()
+    kept = {"state.hyperparams.learning_rate": 0.5, "loss_scale.scale": 8.0}
+    expected = state_of(make(w[...])[1]) | kept | {"loss_scale.good_steps": 1}
+    assert_close(state_of(opt), expected)
+
+
+def test_the_members_of_a_stack_reset_to_their_own_rates():
+    def member(rate):
+        w = cx.Param(1.0)
+        return {"w": w, "opt": cx.Optimizer(w, optax.inject_hyperparams(optax.sgd)(rate, 0.9))}
+
+    def train(m):
+        m["opt"].minimize(lambda: m["w"][...])
+
+    stack = cx.Stack.of([member(0.1), member(0.2)])
+    cx.vmap(train)(stack), cx.vmap(lambda m: m["opt"].reset())(stack), cx.vmap(train)(stack)
+    assert_close(stack.w[...], jnp.array([0.8, 0.6]))

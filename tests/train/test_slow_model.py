@@ -131,3 +131,20 @@ def test_its_flat_state_goes_back_when_the_source_has_ties():
     slow.update()
     cx.write(slow, before)
     assert_close(state_of(slow), before)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_schedule_sees_the_number_of_updates_made(every):
+    w = cx.Param(1e30)
+    slow = cx.SlowModel({"w": w}, rate=lambda n: 1 / (n + 1), every=every)
+    for value in 1.0, 2.0, 6.0:
+        w[...] = value
+        for _ in range(every):
+            slow.update()
+    assert slow["w"][...] == 3 and cx.cells(slow)["_count"][...] == 3
+    assert "_count" not in cx.cells(cx.SlowModel({"w": w}, rate=0.5))
+
+
+def test_a_schedule_that_gives_no_number_is_explained():
+    with pytest.raises(TypeError, match="must give one number"):
+        cx.SlowModel(cx.Param(0.0), rate=lambda n: None).update()

@@ -14,7 +14,7 @@ from cellax.core import indexing, numerics, pending, refs
 from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.placeholders import placeholder
-from cellax.core.placement import keeping
+from cellax.core.placement import WIDE, keeping
 from cellax.core.scope import current, serials
 from cellax.core.types import Aval, DType, Index
 from cellax.core.warning import PACKAGE_FOLDER
@@ -85,7 +85,7 @@ class Cell(Opaque):
             return refs.load(ref)
         indexing.check_bounds(idx, self.shape, ref)
         with self._named_in_errors("reading"):
-            if not refs.is_direct(ref):
+            if not refs.is_direct(ref) or refs.is_on_host(ref):
                 return refs.load(ref)[idx]
             with refs.locked([ref]), keeping(self.dtype):
                 # Copy only the part: `jnp` may return the array itself for a trivial index.
@@ -150,6 +150,8 @@ class Cell(Opaque):
         """`value` as a strongly typed array that shares no memory with NumPy."""
         if isinstance(value, Cell):
             value._refuse(f"as the value of {self._describe()}")
+        if dtype in WIDE and not internals.is_eager():
+            refs.check_width(self._live_ref())
         kind = type(value).__name__
         try:
             if isinstance(value, jax.Array):

@@ -57,7 +57,7 @@ def _axes_consumed(entry: Index) -> int:
 def update(ref: jax.Ref, index: Index, value: jax.Array, method: str) -> None:
     """`ref[index] = value` if `method` is "set", or `ref[index] += value` if it is "add"."""
     entries = index if isinstance(index, tuple) else (index,)
-    if refs.is_direct(ref) and all(map(_keeps_shapes_static, entries)):
+    if refs.is_direct(ref) and not refs.is_on_host(ref) and all(map(_keeps_shapes_static, entries)):
         _update_in_place(ref, entries, value, method)
         return
     with refs.marked(refs.Use.NONE):

@@ -8,16 +8,21 @@ import jax
 import numpy as np
 
 from cellax.core.types import Aval, DType, Shape
+from cellax.private_jax import internals
 
 Sharding = jax.sharding.Sharding
 
 
-_WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
+WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
 
 
 def keeping(dtype: DType) -> contextlib.AbstractContextManager[object]:
     """A block in which JAX does not narrow values of this dtype, even if x64 is off."""
-    return jax.enable_x64(True) if dtype in _WIDE else contextlib.nullcontext()
+    return (
+        jax.enable_x64(True)
+        if dtype in WIDE and not jax.enable_x64.value and internals.is_eager()
+        else contextlib.nullcontext()
+    )
 
 
 def place(value: Any, sharding: Sharding) -> jax.Array:

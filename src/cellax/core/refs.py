@@ -133,18 +133,29 @@ def held(ref: jax.Ref) -> jax.Array:
 
 def load(ref: jax.Ref) -> jax.Array:
     if not is_direct(ref):
-        if (traced := scope.current.scope) is not None:
-            traced.accessed[id(ref)] = ref
-        else:  # JAX will take the buffer itself.
-            pending.before_use([ref])
+        _note_access(ref)
         return ref[...]
     return call_locked(frozenset([id(ref)]), _copy_out, ref)
+
+
+def _note_access(ref: jax.Ref) -> None:
+    """Under a trace."""
+    if (traced := scope.current.scope) is None:
+        pending.before_use([ref])  # JAX will take the buffer itself.
+    else:
+        traced.accessed[id(ref)] = ref
+
+
+def is_on_host(ref: jax.Ref) -> bool:
+    return ref.aval.memory_space is jax.memory.Space.Host
 
 
 def _copy_out(ref: jax.Ref) -> jax.Array:
     value = held(ref)
     with _as_it_is(value):
-        return _copier(value.sharding)(value)
+        # As in a trace, a cell in host memory is read onto its devices.
+        place = value.sharding.with_memory_kind("device") if is_on_host(ref) else value.sharding
+        return _copier(place)(value)
 
 
 def store(ref: jax.Ref, value: jax.Array) -> None:
@@ -152,15 +163,23 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
     else:
-        if (traced := scope.current.scope) is not None:
-            traced.accessed[id(ref)] = traced.last_written = ref
-            traced.written.add(id(ref))
-        else:
-            pending.before_use([ref])
+        _note_access(ref)
+        if (traced := scope.current.scope) is None:
             pending.before_write([ref])
+        else:
+            traced.written.add(id(ref))
+            traced.last_written = ref
         check_spread(ref, value)
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
         ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
+
+
+def check_width(ref: jax.Ref) -> None:
+    if ref.dtype in placement.WIDE and not jax.enable_x64.value:
+        raise TypeError(
+            f"{describe(ref)} holds {ref.dtype}, which JAX would cut to 32 bits in this trace. "
+            "Call it under jax.enable_x64(True)."
+        )
 
 
 def check_spread(ref: jax.Ref, value: jax.Array) -> None:

@@ -3,7 +3,8 @@
 A rule takes the equation, its operands, and a function for each of its inner programs.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -100,12 +101,11 @@ def jit(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
 
 def cond(eqn: JaxprEqn, operands: Values, *bodies: Function) -> Values:
     boxes = _written(eqn, operands)
-    before = _contents(boxes)
 
     def branch(body: Function) -> Callable[[], tuple[Values, Arrays]]:
         def run_branch() -> tuple[Values, Arrays]:
-            _fill(boxes, before)
-            return body(operands[1:]), _contents(boxes)
+            with _holding(boxes, _contents(boxes)):
+                return body(operands[1:]), _contents(boxes)
 
         return run_branch
 
@@ -131,16 +131,16 @@ def while_loop(eqn: JaxprEqn, operands: Values, condition: Function, body: Funct
 
     def step(loop_carry: tuple[jax.Array, Values, Arrays]) -> tuple[jax.Array, Values, Arrays]:
         goes_on, old, contents = loop_carry
-        _fill(boxes, contents)
-        new = body([*operands[split:end], *old])
-        if goes_on.ndim:  # Under `jax.vmap`, a member that has finished waits for the others.
-            if boxes:
-                raise TypeError(
-                    "jax.vmap cannot map a while_loop that writes to cells. Use cx.vmap."
-                )
-            masks = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in old]
-            new = list(map(jnp.where, masks, new, old))
-        return tested(new)
+        with _holding(boxes, contents):
+            new = body([*operands[split:end], *old])
+            # Under `jax.vmap`, a member that has finished waits for the others.
+            return tested(per_member(goes_on, new, old) if goes_on.ndim else new)
+
+    def per_member(goes_on: jax.Array, new: Values, old: Values) -> Values:
+        if boxes:
+            raise TypeError("jax.vmap cannot map a while_loop that writes to cells. Use cx.vmap.")
+        masks = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in old]
+        return list(map(jnp.where, masks, new, old))
 
     _, results, after = lax.while_loop(lambda c: c[0].any(), step, tested(operands[end:]))
     _fill(boxes, after)
@@ -154,15 +154,18 @@ def scan(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
     sliced = [i for i, x in enumerate(xs) if isinstance(x, Box) and x in boxes]
 
     def step(loop_carry: tuple[Values, Arrays], row: tuple[Any, Values]) -> tuple[Any, Values]:
-        _fill(boxes, loop_carry[1])
-        index, inputs = row[0], list(row[1])
+        with _holding(boxes, loop_carry[1]):
+            results = one_row(loop_carry[0], row[0], list(row[1]))
+            return (results[:carry_count], _contents(boxes)), results[carry_count:]
+
+    def one_row(carry: Values, index: jax.Array, inputs: list[Any]) -> Values:
         for i in sliced:
             inputs[i] = lax.dynamic_index_in_dim(xs[i].value, index, keepdims=False)
         inputs = [Box(v) if isinstance(x, Box) else v for x, v in zip(xs, inputs, strict=True)]
-        results = body([*consts, *loop_carry[0], *inputs])
+        results = body([*consts, *carry, *inputs])
         for i in sliced:
             xs[i].value = lax.dynamic_update_index_in_dim(xs[i].value, inputs[i].value, index, 0)
-        return (results[:carry_count], _contents(boxes)), results[carry_count:]
+        return results
 
     rows = [None if i in sliced else x for i, x in enumerate(_contents(xs))]
     indices = jnp.arange(eqn.params["length"], dtype=jnp.uint32) if sliced else None
@@ -243,6 +246,17 @@ def _places(boxes: Sequence[Box], operands: Values) -> list[int]:
 
 def _contents(values: Values) -> list[jax.Array]:
     return [x.value if isinstance(x, Box) else x for x in values]
+
+
+@contextlib.contextmanager
+def _holding(boxes: Sequence[Box], values: Arrays) -> Iterator[None]:
+    """For an inner trace, none of whose tracers may stay in a box."""
+    before = _contents(boxes)
+    _fill(boxes, values)
+    try:
+        yield
+    finally:
+        _fill(boxes, before)
 
 
 def _fill(boxes: Sequence[Box], values: Arrays) -> None:

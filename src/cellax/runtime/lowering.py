@@ -41,6 +41,8 @@ def temporary_bytes(program: Program, arrays: Arrays) -> int:
 
 def _buffer_types(program: Program) -> list[jax.ShapeDtypeStruct]:
     """Not the buffers themselves, which another thread may donate meanwhile."""
+    for ref in program.refs:
+        refs.check_width(ref)
     buffers = map(getattr, *refs.slots_of(program.refs))
     return [jax.ShapeDtypeStruct(b.shape, b.dtype, sharding=b.sharding) for b in buffers]
 
@@ -99,16 +101,20 @@ def _run_on_buffers(
         jax.random.wrap_key_data(bits, dtype=aval.dtype) if numerics.is_key(aval.dtype) else bits
         for bits, aval in zip(inputs[:state_count], jaxpr.in_avals, strict=False)
     ]
+    state = [_in_memory(value, jax.memory.Space.Device) for value in state]
     outputs, last = discharge(jaxpr, state, inputs[state_count:])
-    new = [_as_cell(last[i], jaxpr.in_avals[i].inner_aval) for i in written]
+    new = [_as_cell(last[i], jaxpr.in_avals[i]) for i in written]
     return [*(jax.random.key_data(x) if numerics.is_key(x.dtype) else x for x in new), *outputs]
 
 
-def _as_cell(value: jax.Array, cell: Aval) -> jax.Array:
-    """`value` in the cell's memory and layout, which a direct call takes on trust."""
-    if jax.typeof(value).memory_space != cell.memory_space:
-        return jax.device_put(value, cell.memory_space)
-    return value.copy()  # Free, and ends a layout constraint.
+def _as_cell(value: jax.Array, ref: jax.ref.AbstractRef) -> jax.Array:
+    """`value` in the cell's layout, which a direct call takes on trust, and in its memory."""
+    # The copy is free, and ends a layout constraint.
+    return _in_memory(value.copy(), ref.memory_space or jax.memory.Space.Device)
+
+
+def _in_memory(value: jax.Array, space: Any) -> jax.Array:
+    return value if jax.typeof(value).memory_space == space else jax.device_put(value, space)
 
 
 class Lowering:

@@ -33,7 +33,6 @@ from cellax.trees.shard import beside, like
 from cellax.trees.values import check_like, read, write
 
 R = TypeVar("R")
-_DEVICE = jax.memory.Space.Device
 
 
 class Optimizer(Module):
@@ -221,7 +220,6 @@ def _as_following(param: Cell, value: jax.Array) -> jax.Array:
     if value.shape == param.shape:
         return like(param, value)
     given = jax.typeof(value)
-    value = value if given.memory_space == _DEVICE else jax.device_put(value, _DEVICE)
     is_apart = any(given.sharding.spec) and not any(type_of(param).sharding.spec)
     return jax.sharding.reshard(value, given.sharding.update(spec=jax.P())) if is_apart else value
 

@@ -110,10 +110,9 @@ class SlowModel(Module):
                 raise TypeError(f"The schedule of a SlowModel must give one number, not {rate!r}.")
             count.set(optax.safe_increment(count.get()))
         for source, kept in self._cx_pairs:
-            new = like(kept, source.get(), on_device=True)
+            new = like(kept, source.get())
             if numerics.is_inexact(kept.dtype) and (callable(self._cx_rate) or rate < 1):
-                old = like(kept, kept.get(), on_device=True)
-                new = (_by_schedule if callable(self._cx_rate) else _towards)(old, new, rate)
+                new = (_by_schedule if callable(self._cx_rate) else _towards)(kept.get(), new, rate)
             with refs.marked(refs.Use.COPY):
                 kept.set(new)
 

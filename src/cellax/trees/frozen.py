@@ -59,13 +59,17 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def freeze(value: PyTree, name: str, enclosing: tuple[int, ...] = ()) -> PyTree:
+def freeze(
+    value: PyTree, name: str, enclosing: tuple[int, ...] = (), *, owns: bool = False
+) -> PyTree:
+    """If the caller `owns` the arrays, they need no copy, and one in two places stays one."""
     if id(value) in enclosing:
         raise ValueError(f"{name} contains itself. A tree of cells cannot have a cycle.")
     kind = kind_of(value)
     if kind in (SEQUENCE, DICT) or (isinstance(value, tuple) and hasattr(value, "_make")):
         items = [
-            freeze(item, name, (*enclosing, id(value))) for _, item in kind.children(value) or ()
+            freeze(item, name, (*enclosing, id(value)), owns=owns)
+            for _, item in kind.children(value) or ()
         ]
         twin = kind.rebuild(value, items)
         return (
@@ -74,7 +78,7 @@ def freeze(value: PyTree, name: str, enclosing: tuple[int, ...] = ()) -> PyTree:
     if type(value) is set:
         return frozenset(value)
     if isinstance(value, np.ndarray) and (value.flags.writeable or not value.flags.owndata):
-        value = np.array(value)
+        value = value if owns else np.array(value)
         value.flags.writeable = False
     return value
 

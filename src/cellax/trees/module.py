@@ -63,8 +63,8 @@ class Module(Composite, metaclass=_Freezing):
         pass  # Without this, `object` would accept any arguments, for we define `__new__`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        owner = type(self).__name__
-        super().__setstate__({name: freeze(v, f"{owner}.{name}") for name, v in state.items()})
+        owner, owns = type(self).__name__, "_cx_snapshot" in state
+        super().__setstate__({n: freeze(v, f"{owner}.{n}", owns=owns) for n, v in state.items()})
         object.__setattr__(self, "_cx_frozen", True)
 
     if not TYPE_CHECKING:  # Type checkers should still flag a misspelt attribute.

@@ -59,12 +59,9 @@ def beside(cell: Cell, value: ArrayLike) -> jax.Array:
     return placement.place(array, placement.following(cell.sharding, cell.shape, array.shape))
 
 
-def like(cell: Cell, value: jax.Array, *, on_device: bool = False) -> jax.Array:
-    """`value` in the cell's memory and explicit sharding, for slots that lie apart."""
+def like(cell: Cell, value: jax.Array) -> jax.Array:
+    """`value` in the cell's explicit sharding, for slots that lie apart from their parameter."""
     aval, given = type_of(cell), jax.typeof(value)
-    memory = jax.memory.Space.Device if on_device else aval.memory_space
-    if given.memory_space != memory:
-        value = jax.device_put(value, memory)
     if value.shape == aval.shape and tuple(given.sharding.spec) != tuple(aval.sharding.spec):
         value = jax.sharding.reshard(value, aval.sharding)
     return value
