@@ -14,10 +14,11 @@ import memory
 import percentiles
 import steps
 import table
+import views
 
 ALL = {
     benchmark.__name__: benchmark
-    for module in (steps, eager, percentiles, guards, memory, growth)
+    for module in (steps, eager, percentiles, guards, memory, views, growth)
     for benchmark in module.BENCHMARKS
 }
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]
