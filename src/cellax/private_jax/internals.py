@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -70,6 +70,28 @@ def in_callback() -> bool:
 def on_clear_caches(cache: object) -> None:
     """Has `jax.clear_caches()` call `cache.cache_clear()`, for as long as `cache` lives."""
     util.register_cache(cache, "cellax")
+
+
+def checks_varying_axes() -> bool:
+    """The `check_vma` of the enclosing `shard_map`."""
+    return config._check_vma.value
+
+
+def named_axes() -> dict[Hashable, int]:
+    """The size of each axis that an enclosing `vmap` or `shard_map` has named."""
+    return dict(core.get_axis_env().axis_sizes)
+
+
+@contextlib.contextmanager
+def outside_maps() -> Iterator[None]:
+    """As `outside_traces`, and no axis has a name."""
+    inside = core.get_axis_env()
+    core.trace_ctx.set_axis_env(core.top_axis_env)
+    try:
+        with outside_traces():
+            yield
+    finally:
+        core.trace_ctx.set_axis_env(inside)
 
 
 def held_array(ref: Any) -> jax.Array:

@@ -1,26 +1,24 @@
-"""Memory budgets: reading a size, and asking XLA what a program would need without running it."""
+"""Memory budgets: reading a size, and searching for the setting of a loop that fits in it."""
 
-import copy
+import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 
-from cellax.core import numerics, refs
-from cellax.core.types import Arrays, Aval
 from cellax.private_jax import internals
 from cellax.program.trace import Program
 from cellax.runtime.cache import ProgramCache
 from cellax.runtime.run import Pure
+from cellax.runtime.trial import Trial, Variant
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
-_MOST_COMPILES = 4
+_MOST_SETTINGS = 4
 _choices = ProgramCache[int](1024)
 
 
@@ -42,106 +40,116 @@ def parse_size(size: object) -> int:
 class Planner:
     """Picks the setting of a loop from XLA's figures for its temporary memory.
 
-    `make(program, setting)` is the pure loop. With `backward`, the figures are its gradient's.
+    `make(program, setting)` is the pure loop. A choice is kept under the text of one setting's
+    trial, so `options` must hold whatever shapes the other settings and does not show in that one.
     """
 
     def __init__(
-        self,
-        make: Callable[[Program, int], Pure],
-        program: Program,
-        state: Sequence[jax.Ref],
-        arrays: Arrays,
-        *,
-        budget: int,
-        backward: bool,
+        self, make: Callable[[Program, int], Pure], trial: Trial, budget: int, options: Hashable
     ) -> None:
-        self.make, self.program, self.budget, self.backward = make, program, budget, backward
-        self.figures: dict[int, int] = {}
-        types = (
-            [jax.typeof(ref).inner_aval for ref in state],
-            *([jax.typeof(x) for x in part] for part in (program.consts, arrays)),
-        )
-        self.inputs = [[_as_shape(aval) for aval in part] for part in types]
-        self.frozen = [jax.typeof(ref).kind == refs.NO_GRADIENT for ref in state]
+        self.make, self.trial, self.budget, self.options = make, trial, budget, options
+        self.variants = trial.variants()
+        self.figures: dict[int, float] = {}  # Infinite where the compiler refuses.
+        self.measured: dict[tuple[int, Variant], float] = {}
+        self.lowered: dict[tuple[int, Variant], jax.stages.Lowered] = {}
 
     def batch_size(self, count: int) -> int:
         """A batch size that fills most of the budget."""
-        return self._once(count, self._search_batches)
+        return self._once(count, lambda: self._search_batches(count))
 
-    def first_that_fits(self, settings: Sequence[int]) -> int:
-        return self._once(settings[0], lambda _: self._search(settings, "remat"))
+    def remat_level(self, levels: Sequence[int]) -> int:
+        """The first of the levels that fits."""
+        # Level 0 would not do for the key: it has no checkpoint, so its text hides the policy.
+        return self._once(1, lambda: self._first_that_fits(levels, "remat"))
 
-    def _once(self, first: int, search: Callable[[int], int]) -> int:
-        return _choices.get(self._lower(first), self.budget, lambda: search(first))
+    def _once(self, setting: int, search: Callable[[], int]) -> int:
+        unsaid = self.budget, self.options, tuple(self.variants), internals.call_settings()
+        return _choices.get(self._lower(setting, self.variants[0]), unsaid, search)
 
-    def _search(self, settings: Iterable[int], name: str) -> int:
+    def _first_that_fits(self, settings: Sequence[int], name: str) -> int:
         for setting in settings:
             if self._figure(setting) <= self.budget:
                 return setting
-        least, setting = min((self.figures[setting], setting) for setting in settings)
+        least = math.inf
+        for candidate in sorted(settings, key=self.figures.__getitem__):
+            # A figure that is over the budget may have left out variants that need still more.
+            if self.figures[candidate] < least and max(self._measure(candidate)) < least:
+                least, setting = max(self._measure(candidate)), candidate
+        remedy = (
+            f"The least that would is memory={least} ({least / 2**20:.3g} MiB), with "
+            f"{name}={setting}."
+            if least < math.inf
+            else f"At every {name}, the compiler finds it too large for the device. Make the "
+            "inputs smaller, or shard them."
+        )
         raise ValueError(
-            f"{self.program.name} does not fit in memory={self.budget} bytes. The least that "
-            f"would is memory={least} ({least / 2**20:.3g} MiB), with {name}={setting}."
+            f"{self.trial.program.name} does not fit in memory={self.budget} bytes. {remedy}"
         )
 
     def _search_batches(self, count: int) -> int:
-        fits, too_large = (0, 0), (count, self._figure(count))
-        if too_large[1] <= self.budget:
+        if self._figure(count) <= self.budget:
             return count
-        for left in reversed(range(_MOST_COMPILES - 1)):
-            # Memory is close to linear in the batch. Aim lower after each miss.
-            aim = self.budget * (0.97 if fits[0] or len(self.figures) == 1 else 0.75)
-            share = (aim - fits[1]) / (too_large[1] - fits[1])
-            size = _rounded(fits[0] + int(share * (too_large[0] - fits[0])))
-            if size <= fits[0] or fits[1] > 0.7 * self.budget or not (left or fits[0]):
+        fits, too_large = 0, count
+        for left in reversed(range(_MOST_SETTINGS - 1)):
+            used = self.figures.get(fits, 0)
+            size = self._guess(fits, too_large)
+            # The last try is kept for a batch of one, unless another is known to fit.
+            if size <= fits or used > 0.7 * self.budget or not (left or fits):
                 break
             if self._figure(size) <= self.budget:
-                fits = (size, self.figures[size])
+                fits = size
             else:
-                too_large = (size, self.figures[size])
-        return fits[0] or self._search([1, count], "batch_size")
+                too_large = size
+        return fits or self._first_that_fits([1, count], "batch_size")
 
-    def _figure(self, setting: int) -> int:
-        if setting not in self.figures:
-            analysis = self._lower(setting).compile().memory_analysis()
-            if analysis is None:
-                raise RuntimeError(
-                    "This backend gives no memory figures. Pass batch_size or remat instead."
-                )
-            self.figures[setting] = analysis.temp_size_in_bytes
+    def _guess(self, fits: int, too_large: int) -> int:
+        """Memory is close to linear in the batch, so this reads a size off a line."""
+        points = {0: 0} | {size: x for size, x in self.figures.items() if x < math.inf}
+        if too_large in points:
+            low, high = fits, too_large
+        elif fits:  # A refusal has no figure, so the line runs on from the sizes that fit.
+            low, high = max(size for size in points if size < fits), fits
+        else:
+            return 1
+        # Aim lower after a miss.
+        aim = self.budget * (0.97 if fits or len(self.figures) == 1 else 0.75)
+        slope = max(points[high] - points[low], 1) / (high - low)
+        size = low + int((aim - points[low]) / slope)
+        return _rounded(size if size < too_large else (fits + too_large) // 2)
+
+    def _figure(self, setting: int) -> float:
+        """The largest of the variants' figures, or else the first that is over the budget."""
+        for figure in self._measure(setting):
+            self.figures[setting] = max(figure, self.figures.get(setting, 0))
+            if figure > self.budget:
+                break
         return self.figures[setting]
 
-    def _lower(self, setting: int) -> jax.stages.Lowered:
-        def forward(
-            state: list[jax.Array], consts: list[jax.Array], arrays: list[jax.Array]
-        ) -> Any:
-            program = copy.copy(self.program)
-            program.consts = consts
-            state = [
-                jax.lax.stop_gradient(x) if no else x
-                for x, no in zip(state, self.frozen, strict=True)
-            ]
-            return self.make(program, setting)(state, arrays)
+    def _measure(self, setting: int) -> Iterator[float]:
+        for variant in self.variants:
+            if (setting, variant) not in self.measured:
+                self.measured[setting, variant] = _temporaries(self._lower(setting, variant))
+            yield self.measured[setting, variant] + self.trial.slack
 
-        def gradient(*inputs: list[jax.Array]) -> Any:
-            def loss(*inputs: list[jax.Array]) -> tuple[Any, Any]:
-                results = forward(*inputs)
-                floats = [x for x in results[0] if numerics.is_inexact(x.dtype)]
-                return sum((abs(x).astype("float32") ** 2).sum() for x in floats) + 0.0, results[1]
-
-            return jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True)(*inputs)
-
-        fn: Any = gradient if self.backward else forward
-        return internals.lower(jax.jit(fn, keep_unused=True).trace(*self.inputs))
+    def _lower(self, setting: int, variant: Variant) -> jax.stages.Lowered:
+        if (setting, variant) not in self.lowered:
+            lowered = self.trial.lower(lambda program: self.make(program, setting), variant)
+            self.lowered[setting, variant] = lowered
+        return self.lowered[setting, variant]
 
 
-def _as_shape(aval: Aval) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(
-        aval.shape,
-        aval.dtype,
-        weak_type=aval.weak_type,
-        sharding=aval.sharding if numerics.is_explicit(aval) else None,
-    )
+def _temporaries(lowered: jax.stages.Lowered) -> float:
+    try:
+        analysis = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return math.inf  # A TPU's compiler refuses a program that the device cannot hold.
+    if analysis is None:
+        raise RuntimeError(
+            "This backend gives no memory figures. Pass batch_size or remat instead."
+        )
+    return analysis.temp_size_in_bytes
 
 
 def _rounded(size: int) -> int:

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from cellax.core import numerics
-from cellax.core.types import Arrays, PyTree
+from cellax.core.types import Arrays, Index, PyTree
+
+_DISTINCT_ROWS: dict[str, Any] = {
+    "unique_indices": True,
+    "indices_are_sorted": True,
+    "wrap_negative_indices": False,
+    "mode": "promise_in_bounds",
+}
 
 
 class Rows(NamedTuple):
@@ -21,10 +28,7 @@ class Rows(NamedTuple):
         return [_take(x, axis, start, size) for x, axis in zip(*self, strict=True)]
 
     def with_block(self, start: jax.Array, blocks: Arrays) -> list[jax.Array]:
-        return [
-            lax.dynamic_update_slice_in_dim(x, block, start, axis, allow_negative_indices=False)
-            for x, axis, block in zip(*self, blocks, strict=True)
-        ]
+        return [_put(x, axis, start, block) for x, axis, block in zip(*self, blocks, strict=True)]
 
 
 # (carry, start, size, blocks of the read arrays, blocks of the rewritten ones)
@@ -73,7 +77,11 @@ def run_in_blocks(
 
     rest_is_low = rest_first != reverse
     rest_start = jnp.int32(0 if rest_is_low else full * size)
-    first_start = jnp.int32((rest if rest_is_low else 0) + ((full - 1) * size if reverse else 0))
+    first = (rest if rest_is_low else 0) + ((full - 1) * size if reverse else 0)
+    first_start = jnp.int32(first)
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        # A literal's type has no mesh, and JAX then fails to stack the starts when it unrolls.
+        first_start = jax.sharding.reshard(first_start, jax.P())
     loop_carry = (carry, [*rewritten.arrays, *outputs.arrays])
     if rest and rest_first:
         loop_carry = one_block(loop_carry, rest_start, rest, remat, False)
@@ -90,4 +98,25 @@ def _take(x: jax.Array, axis: int, start: jax.Array, size: int) -> jax.Array:
     sizes = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     if x.size == 0 or numerics.is_explicit(jax.typeof(x)):
         return lax.dynamic_slice_in_dim(x, start, size, axis)
+    if _may_be_split(x):
+        return x.at[_rows(axis, start, size)].get(**_DISTINCT_ROWS)
     return lax.gather(x, start[None], numbers, sizes, unique_indices=True, mode="promise_in_bounds")
+
+
+def _put(x: jax.Array, axis: int, start: jax.Array, block: jax.Array) -> jax.Array:
+    if _may_be_split(x):
+        return x.at[_rows(axis, start, block.shape[axis])].set(block, **_DISTINCT_ROWS)
+    return lax.dynamic_update_slice_in_dim(x, block, start, axis, allow_negative_indices=False)
+
+
+def _may_be_split(x: jax.Array) -> bool:
+    """To slice along a sharded axis, XLA copies the whole array to each device.
+
+    To index by rows, it moves only those rows.
+    """
+    mesh = jax.typeof(x).sharding.mesh
+    return x.size > 0 and mesh.size > 1 and bool(mesh.auto_axes) and not mesh.explicit_axes
+
+
+def _rows(axis: int, start: jax.Array, size: int) -> Index:
+    return (*[slice(None)] * axis, start + jnp.arange(size, dtype=start.dtype))

@@ -26,6 +26,7 @@ from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.budget import Planner, parse_size
 from cellax.runtime.run import run
+from cellax.runtime.trial import Trial
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.loops.members import Members
 from cellax.trees.frozen import thaw
@@ -91,8 +92,9 @@ def scan(
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
         levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
-        planner = Planner(loop, program, state, arrays, budget=budget, backward=True)
-        remat = planner.first_that_fits(levels)
+        axes = [*members.cell_axes.values(), *[None] * len(carry), *members.array_axes]
+        trial = Trial(program, state, arrays, axes, backward=True)
+        remat = Planner(loop, trial, budget, (repr(unroll), reverse)).remat_level(levels)
     return program.outputs.fill(
         run(state, program.uses, loop(program, remat), arrays, compiled=True)
     )

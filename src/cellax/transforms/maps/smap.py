@@ -14,6 +14,7 @@ from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.trace import Program
 from cellax.runtime.budget import Planner, parse_size
 from cellax.runtime.run import Pure
+from cellax.runtime.trial import Trial
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.maps.axes import members_of_call, with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
@@ -81,14 +82,8 @@ class _Smap(Map):
         call = MappedCall(program, members, self._out_axes, "smap")
         loop, size = _Loop(call, *self._options), self._size
         if self._budget is not None and members.count:
-            planner = Planner(
-                loop.of_size,
-                program,
-                call.state,
-                members.arrays,
-                budget=self._budget,
-                backward=loop.remat,
-            )
+            trial = Trial(program, call.state, members.arrays, call.in_axes, backward=loop.remat)
+            planner = Planner(loop.of_size, trial, self._budget, repr(self._options))
             size = planner.batch_size(members.count)
         return call.run(loop.of_size(program, size), compiled=True)
 
