@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint docs bench check-llm bench-llm
+.PHONY: demo test soak lint docs bench check-llm bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -31,6 +31,10 @@ check-llm: $(VENV)/.llm
 
 bench-llm: $(VENV)/.llm
 	$(BIN)/python benchmarks/llm.py
+
+# Installs PyTorch, and writes anew the numbers that `make test` holds the layers to.
+torch-numbers: $(VENV)/.torch
+	$(BIN)/python tests/nn/torch_numbers.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

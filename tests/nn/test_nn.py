@@ -109,3 +109,63 @@ def test_misuse_is_explained():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_max_pool_keeps_nans_and_integers():
+    assert np.isnan(cx.nn.max_pool(np.array([[1, np.nan], [np.nan, 1]]), (2,))).all()
+    y = cx.nn.max_pool(np.int8([[-3], [-5]]), (2,), padding=1)
+    assert y.dtype == jnp.int8 and y.tolist() == [[-3], [-5]]
+
+
+def test_same_padding_of_a_transpose_is_the_transpose_of_same_padding():
+    options = {"padding": "same", "bias": False, "rng": cx.Rng(0)}
+    down, up = cx.nn.Conv(3, 3, (4,), **options), cx.nn.ConvTranspose(3, 3, (4,), **options)
+    up.weight[...] = down.weight[...]
+    x = normal(5, 3)
+    assert_close((up(x),), jax.linear_transpose(cx.read(down), x)(x))
+
+
+def test_each_wrong_argument_is_named():
+    nn, rng = cx.nn, cx.Rng(0)
+
+    def conv(kernel_size=(3,), layer=nn.Conv, **options):
+        return layer(3, 3, kernel_size, rng=rng, **options)
+
+    def attend(*args, **options):
+        return nn.MultiheadAttention(3, 1, rng=rng)(*args, **options)
+
+    for call, message in [
+        (lambda: nn.Linear(3, 2, rng=rng, dtype=int), "dtype must be a float"),
+        (lambda: nn.Linear(3, 2, rng=rng, weight_init="he"), "weight_init must be a function"),
+        (lambda: nn.Linear(3, 2, rng=rng)(None), "x must be an array"),
+        (lambda: nn.Dropout("half", rng=rng), "rate must be a number"),
+        (lambda: nn.Dropout(0.5, rng=rng)(X, train=X), "train must be True or False"),
+        (lambda: nn.LayerNorm(3, eps=None), "eps must be a number"),
+        (lambda: nn.BatchNorm(3, axis_name=["i"]), "axis_name must be"),
+        (lambda: nn.BatchNorm(3, axis_name="i")(X, train=True), "only inside a cx.vmap"),
+        (lambda: nn.BatchNorm(3)(X, train=True, mask=np.ones(5)), r"mask.*\(2, 5\)"),
+        (lambda: nn.GroupNorm(2, 3, rank=1), "groups must divide features"),
+        (lambda: nn.GroupNorm(1, 3, rank=-1), "rank must be"),
+        (lambda: nn.GroupNorm(1, 3, rank=3)(X), "3 spatial axes"),
+        (lambda: conv(3), r"kernel_size.*\(3, 3\)"),
+        (lambda: conv(stride=(1, 1)), "stride.*tuple of 1"),
+        (lambda: conv(groups=2), "groups must divide in_features"),
+        (lambda: conv(padding="SAME"), "padding must be 'same'"),
+        (lambda: conv(padding="same", stride=2), r"padding=\(1,\)"),
+        (lambda: conv((6,))(X), r"at least \(6,\)"),
+        (lambda: conv(layer=nn.ConvTranspose, output_padding=1), "output_padding must be below"),
+        (lambda: conv(layer=nn.ConvTranspose, padding=4)(X), r"at least \(7,\)"),
+        (lambda: nn.max_pool(X, 2), "window must be a tuple"),
+        (lambda: nn.max_pool(X > 0, (2,)), "floats or integers"),
+        (lambda: nn.avg_pool(X, (2,), padding=2), "at most half"),
+        (lambda: nn.GRUCell(3, 3, rng=rng)(X, X[0]), r"state of shape \(2, 5, 3\)"),
+        (lambda: nn.LSTMCell(3, 3, rng=rng)(X, X), r"pair \(h, c\)"),
+        (lambda: nn.MultiheadAttention(3, 2, rng=rng), "heads must divide features"),
+        (lambda: attend(X[0, 0]), "length, features"),
+        (lambda: attend(X[0], X), "leading axes of context"),
+        (lambda: attend(X, X[:, :2], causal=True), "of one length"),
+        (lambda: attend(X, mask=np.zeros((5, 5))), "mask == 0"),
+        (lambda: attend(X, mask=np.ones((2, 1, 5, 5), bool)), "no axis for the heads"),
+    ]:
+        with pytest.raises((TypeError, ValueError, NameError), match=message):
+            jax.eval_shape(call)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cellax.core.kinds import Rng
-from cellax.nn._checks import check_mode, check_rng
+from cellax.nn._checks import as_array, check_range, check_rng, check_static
 from cellax.trees.module import Module
 
 
@@ -19,15 +19,14 @@ class Dropout(Module):
     """
 
     def __init__(self, rate: float, *, rng: Rng) -> None:
-        if not 0 <= rate <= 1:
-            raise ValueError(f"rate must be between 0 and 1, not {rate!r}.")
+        check_range("rate", rate, 1)
         check_rng(rng)
         self._rate = float(rate)
         self.rng = rng
 
     def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
-        check_mode(self, train)
-        x = jnp.asarray(x)
+        check_static(self, "train", train)
+        x = as_array("x", x)
         if not train or self._rate == 0:
             return x
         if self._rate == 1:

@@ -1,17 +1,20 @@
 """Layers that are one matrix."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from cellax.core.kinds import Param, Rng
-from cellax.nn._checks import along_features, check_rng, check_sizes, with_features
+from cellax.nn._arrays import Initializer, affine, uniform_within, value_of
+from cellax.nn._checks import (
+    as_array,
+    check_bias,
+    check_dtype,
+    check_rng,
+    check_sizes,
+    with_features,
+)
 from cellax.trees.module import Module
-
-Initializer = Callable[[jax.Array, tuple[int, ...], DTypeLike], jax.Array]
 
 
 class Linear(Module):
@@ -37,23 +40,17 @@ class Linear(Module):
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
         check_rng(rng)
-        bound = in_features**-0.5
-
-        def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-            return jax.random.uniform(key, shape, dtype, -bound, bound)
-
+        check_bias(bias)
+        _check_initializers(weight_init=weight_init, bias_init=bias_init)
+        is_drawn = weight_init is None or (bias and bias_init is None)
+        check_dtype(dtype, jnp.floating if is_drawn else jnp.number)
+        uniform = uniform_within(in_features**-0.5)
         self.weight = Param((weight_init or uniform)(rng(), (in_features, out_features), dtype).T)
         self.bias = Param((bias_init or uniform)(rng(), (out_features,), dtype)) if bias else None
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = with_features(self, x, self.weight.shape[-1])
-        return _affine(x, self.weight[...], None if self.bias is None else self.bias[...])
-
-
-@functools.partial(jax.jit, inline=True)  # Outside `jit`, one dispatch in place of several.
-def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
-    y = jnp.inner(x, weight)
-    return y if bias is None else y + along_features(bias, y)
+        return affine(x, self.weight[...], value_of(self.bias))
 
 
 class Embed(Module):
@@ -76,10 +73,21 @@ class Embed(Module):
     ) -> None:
         check_sizes(count=count, features=features)
         check_rng(rng)
+        _check_initializers(weight_init=weight_init)
+        check_dtype(dtype, jnp.inexact if weight_init is None else jnp.number)
         self.weight = Param((weight_init or jax.random.normal)(rng(), (count, features), dtype))
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
-        ids = jnp.asarray(ids)
+        ids = as_array("ids", ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"Embed takes integer ids, not {ids.dtype}.")
         return self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def _check_initializers(**initializers: object) -> None:
+    for name, initializer in initializers.items():
+        if not (initializer is None or callable(initializer)):
+            raise TypeError(
+                f"{name} must be a function of (key, shape, dtype), such as "
+                f"jax.nn.initializers.zeros, not a {type(initializer).__name__}."
+            )

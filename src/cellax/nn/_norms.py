@@ -1,38 +1,57 @@
 """Normalising layers. They compute in at least float32, whatever the dtype of their input."""
 
+import math
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from cellax.core.checks import check_flag
 from cellax.core.kinds import Param, State
 from cellax.core.types import DType
-from cellax.nn._checks import along_features, check_mode, check_sizes, with_features
+from cellax.nn._arrays import along_features, at_least_float32, widened
+from cellax.nn._checks import (
+    as_array,
+    broadcasts_to,
+    check_bias,
+    check_divides,
+    check_dtype,
+    check_range,
+    check_sizes,
+    check_static,
+    is_integer,
+    with_features,
+)
+from cellax.nn._windows import spatial_shape
 from cellax.trees.module import Module
 
 
 class _Norm(Module):
     def __init__(
-        self, features: int, eps: float, weight: bool, bias: bool, dtype: DTypeLike
+        self, features: int, eps: float, affine: bool, bias: bool, dtype: DTypeLike
     ) -> None:
         check_sizes(features=features)
-        if not eps >= 0:
-            raise ValueError(f"eps must not be negative, but it is {eps!r}.")
+        check_range("eps", eps)
+        check_flag("affine", affine, "whether the layer has weights")
+        check_bias(bias)
+        check_dtype(dtype, jnp.number)
         self._features, self._eps = features, eps
-        self.weight = Param(jnp.ones(features, dtype)) if weight else None
-        self.bias = Param(jnp.zeros(features, dtype)) if bias else None
+        self.weight = Param(jnp.ones(features, dtype)) if affine else None
+        self.bias = Param(jnp.zeros(features, dtype)) if affine and bias else None
 
     def _widened(self, x: ArrayLike) -> tuple[jax.Array, DType]:
         """The input in at least float32, and the dtype of the result."""
-        x = with_features(self, x, self._features)
-        dtype = jnp.result_type(x, float)
-        return x.astype(jnp.promote_types(dtype, jnp.float32)), dtype
+        return widened(with_features(self, x, self._features))
 
     def _scaled(self, centred: jax.Array, variance: jax.Array, dtype: DTypeLike) -> jax.Array:
-        y = centred * jax.lax.rsqrt(variance + self._eps)
+        # The two factors meet first, which spares BatchNorm's gradient a pass over the batch.
+        scale = jax.lax.rsqrt(variance + self._eps)
         if self.weight is not None:
-            y = y * along_features(self.weight[...], y)
+            scale = scale * _like(self.weight[...], centred)
+        y = centred * scale
         if self.bias is not None:
-            y = y + along_features(self.bias[...], y)
+            y = y + _like(self.bias[...], y)
         return y.astype(dtype)
 
 
@@ -52,7 +71,7 @@ class LayerNorm(_Norm):
         bias: bool = True,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
-        super().__init__(features, eps, affine, affine and bias, dtype)
+        super().__init__(features, eps, affine, bias, dtype)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x, dtype = self._widened(x)
@@ -82,16 +101,65 @@ class RMSNorm(_Norm):
         return self._scaled(x, jnp.square(x).mean(-1, keepdims=True), dtype)
 
 
+class GroupNorm(_Norm):
+    """Gives each group of features mean 0 and variance 1, over the `rank` spatial axes before them.
+
+    Then it applies `weight` and `bias`, which have one entry for each feature.
+
+    >>> print(cx.nn.GroupNorm(2, 4, rank=0, eps=0.0)(jnp.array([1.0, 5.0, 30.0, 22.0])))
+    [-1.  1.  1. -1.]
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        features: int,
+        *,
+        rank: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        super().__init__(features, eps, affine, bias, dtype)
+        check_sizes(groups=groups)
+        check_divides("groups", groups, features=features)
+        if not is_integer(rank, 0):
+            raise ValueError(
+                f"rank must be the number of spatial axes, such as 2 for images, not {rank!r}."
+            )
+        self._groups, self._rank = groups, rank
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x, dtype = self._widened(x)
+        spatial_shape("This GroupNorm", x, self._rank)
+        centred = x - self._group_mean(x)
+        return self._scaled(centred, self._group_mean(jnp.square(centred)), dtype)
+
+    def _group_mean(self, x: jax.Array) -> jax.Array:
+        """For each feature, the mean of its group."""
+        size = self._features // self._groups
+        means = x.mean(tuple(range(-self._rank - 1, -1)), keepdims=True)
+        grouped = means.reshape(*means.shape[:-1], self._groups, size)
+        return jnp.repeat(grouped.mean(-1), size, axis=-1)
+
+
 class BatchNorm(_Norm):
     """Normalises each feature by the batch in training, and by running statistics otherwise.
 
-    As in PyTorch, `momentum` is the weight of the new batch and `running_var` is unbiased.
+    As in PyTorch, `momentum` is the weight of the new batch and `running_var` is unbiased. With
+    `axis_name`, the members of that `vmap` or `shard_map` together hold the batch.
+
+    `mask` has one entry for each row of features, and is true for those that count. The others
+    may hold anything, and give zeros. If under two rows count, the running statistics stay.
 
     >>> norm = cx.nn.BatchNorm(1, momentum=0.5)
     >>> y = norm(jnp.array([[1.0], [3.0]]), train=True)
     >>> print(norm.running_mean[...], norm.running_var[...])
     [1.] [1.5]
     """
+
+    _axis_name: Hashable = None  # For pickles that lack it.
 
     def __init__(
         self,
@@ -100,38 +168,85 @@ class BatchNorm(_Norm):
         eps: float = 1e-5,
         momentum: float = 0.1,
         affine: bool = True,
+        bias: bool = True,
+        axis_name: Hashable = None,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
-        super().__init__(features, eps, affine, affine, dtype)
-        if not 0 <= momentum <= 1:
-            raise ValueError(f"momentum must be between 0 and 1, not {momentum!r}.")
-        self._momentum = momentum
-        wide = jnp.promote_types(dtype, jnp.float32)
+        super().__init__(features, eps, affine, bias, dtype)
+        check_range("momentum", momentum, 1)
+        if not isinstance(axis_name, Hashable):
+            raise TypeError(f"axis_name must be a name or a tuple of names, not {axis_name!r}.")
+        self._momentum, self._axis_name = momentum, axis_name
+        wide = at_least_float32(dtype)
         self.running_mean = State(jnp.zeros(features, wide), merge="mean")
         self.running_var = State(jnp.ones(features, wide), merge="mean")
         self.num_batches_tracked = State(0, merge="mean")
 
-    def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
-        check_mode(self, train)
+    def __call__(self, x: ArrayLike, *, train: bool, mask: ArrayLike | None = None) -> jax.Array:
+        check_static(self, "train", train)
         x, dtype = self._widened(x)
+        counted = None if mask is None else _counted_rows(mask, x)
+        x = _only(counted, x)
         mean, variance = (
-            self._learn(x) if train else (self.running_mean[...], self.running_var[...])
+            self._learn(x, counted) if train else (self.running_mean[...], self.running_var[...])
         )
-        return self._scaled(x - along_features(mean, x), along_features(variance, x), dtype)
+        return _only(counted, self._scaled(x - _like(mean, x), _like(variance, x), dtype))
 
-    def _learn(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        count, axes = x.size // self._features, tuple(range(x.ndim - 1))
-        if count < 2:
+    def _learn(self, x: jax.Array, counted: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        rows = math.prod(x.shape[:-1]) * self._members()
+        if rows < 2:
             raise ValueError(
                 f"BatchNorm needs two or more rows to train, but x has shape {x.shape}. Pass a "
                 "batch, or train=False."
             )
-        mean = x.mean(axes)
-        variance = jnp.square(x - along_features(mean, x)).mean(axes)
+        count = (
+            jnp.asarray(rows, x.dtype)
+            if counted is None
+            else self._total(counted.astype(x.dtype))[0]
+        )
+        mean = self._total(x) / jnp.maximum(count, 1)
+        squares = self._total(jnp.square(_only(counted, x - along_features(mean, x))))
+        is_enough = count >= 2
         for cell, value in (
             (self.running_mean, mean),
-            (self.running_var, variance * count / (count - 1)),
+            (self.running_var, squares / jnp.maximum(count - 1, 1)),
         ):
-            cell[...] += self._momentum * (value - cell[...])
-        self.num_batches_tracked.addupdate(1)
-        return mean, variance
+            old = cell[...]
+            new = old + self._momentum * (value.astype(old.dtype) - old)
+            cell[...] = jnp.where(is_enough, new, old)
+        self.num_batches_tracked.addupdate(is_enough.astype(self.num_batches_tracked.dtype))
+        return mean, squares / jnp.maximum(count, 1)
+
+    def _members(self) -> int:
+        try:
+            return 1 if self._axis_name is None else jax.lax.axis_size(self._axis_name)
+        except NameError:
+            raise NameError(
+                f"This BatchNorm has axis_name={self._axis_name!r}, so it trains only inside a "
+                "cx.vmap with that axis_name, or a cx.shard_map over that axis."
+            ) from None
+
+    def _total(self, x: jax.Array) -> jax.Array:
+        total = x.sum(tuple(range(x.ndim - 1)))
+        return total if self._axis_name is None else jax.lax.psum(total, self._axis_name)
+
+
+def _like(vector: jax.Array, x: jax.Array) -> jax.Array:
+    return along_features(vector.astype(x.dtype), x)
+
+
+def _counted_rows(mask: ArrayLike, x: jax.Array) -> jax.Array:
+    """`mask` as booleans of the shape `(*x.shape[:-1], 1)`."""
+    mask, shape = as_array("mask", mask), (*x.shape[:-1], 1)
+    rows = mask if mask.ndim == x.ndim else mask[..., None]
+    # With fewer axes, a mask of the batch would silently line up with the last spatial axis.
+    if rows.ndim != x.ndim or not broadcasts_to(rows.shape, shape):
+        raise ValueError(
+            f"mask must have one entry for each row of features, so the shape {x.shape[:-1]} or "
+            f"that with some axes of size 1, but it has shape {mask.shape}."
+        )
+    return jnp.broadcast_to(rows.astype(bool), shape)
+
+
+def _only(counted: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if counted is None else jnp.where(counted, x, 0)
