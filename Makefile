@@ -1,6 +1,7 @@
 # Each target sets up $(VENV) itself. It needs only make and Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+SOAK ?= 1
 BIN := $(VENV)/bin
 
 .PHONY: demo test soak lint docs bench check-llm bench-llm torch-numbers
@@ -12,7 +13,8 @@ test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: $(VENV)/.dev
-	CELLAX_PROGRAMS=10000 $(BIN)/python -m pytest -q -n auto --dist worksteal tests/test_oracle.py -k test_random_programs $(ARGS)
+	CELLAX_SOAK=$(SOAK) $(BIN)/python -m pytest -q -n auto --dist worksteal \
+		tests/oracle tests/life tests/calls tests/budgets $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -59,7 +59,9 @@ def row() -> Iterator[Row]:
 
     @functools.partial(jax.jit, donate_argnums=0)
     def by_hand(stack: Any, i: jax.Array, x: jax.Array) -> Any:
-        new, value = trained(jax.tree.map(lambda a: a[i], stack), lambda w: loss(w, x))
+        # Without the barrier, XLA copies the stack, and this takes ten times as long.
+        old = jax.lax.optimization_barrier(jax.tree.map(lambda a: a[i], stack))
+        new, value = trained(old, lambda w: loss(w, x))
         return jax.tree.map(lambda whole, a: whole.at[i].set(a), stack, new), value
 
     state = jax.tree.map(lambda a: jnp.stack([a] * MEMBERS), (weights, TX.init(weights)))

@@ -100,7 +100,7 @@ def in_new_process(code, **environment):
     """For what happens at first use, or would spoil this process. Fails if the code does."""
     code = "import jax, jax.numpy as jnp, optax, cellax as cx\n" + textwrap.dedent(code)
     options = {"env": os.environ | environment, "capture_output": True, "text": True}
-    done = subprocess.run([sys.executable, "-c", code], timeout=200, **options)
+    done = subprocess.run([sys.executable, "-c", code], timeout=500, **options)
     assert done.returncode == 0, done.stderr[-2000:]
 
 

@@ -11,7 +11,7 @@ import pytest
 import test_examples
 import test_llm
 import test_processes
-from support import PAGES, ROOT, commands_in, run_page
+from support import PAGES, ROOT, commands_in, in_new_process, run_page
 
 import cellax as cx
 
@@ -69,6 +69,21 @@ def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch
     run_page(page)
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.once
+def test_the_code_in_the_docs_runs_on_one_device(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = f"""
+        import sys, warnings
+        sys.path += [{str(ROOT / "tests")!r}, {str(ROOT / "examples")!r}]
+        import support
+        warnings.simplefilter("error", cx.CellWarning)
+        assert jax.device_count() == 1
+        for page in support.PAGES:
+            support.run_page(page)
+        """
+    in_new_process(code, JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

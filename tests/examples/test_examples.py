@@ -13,7 +13,7 @@ EXAMPLES = ROOT / "examples"
 RUNS = {"actor_critic.py": documented("actor_critic.py")}
 
 
-@pytest.mark.training
+@pytest.mark.once
 def test_the_agent_solves_cartpole(tmp_path):
     (arguments,) = RUNS["actor_critic.py"]
     result = run("actor_critic.py", tmp_path, *arguments)
@@ -36,6 +36,7 @@ def test_an_unfit_task_is_explained(tmp_path, env, message):
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.once
 def test_an_ensemble_trains_its_seeds_apart(tmp_path):
     result = run("ensemble.py", tmp_path, "--seeds", "2", "--steps", "6000")
     best = [float(score) for score in result.stdout.split("[")[-1].strip("]\n").split()]

@@ -147,19 +147,43 @@ def test_assigning_a_member_copies_its_values_but_not_its_keys():
     assert bytes_of(population) == before
 
 
-def test_a_member_with_an_optimiser_trains_its_own_row():
+LOSSES = {
+    "its rows": lambda member, _: jnp.mean(member.net(X) ** 2),
+    "jitted": lambda member, _: jnp.mean(cx.jit(lambda net: net(X))(member.net) ** 2),
+    "also by the stack": lambda member, bias: jnp.mean(member.net(X) ** 2) + bias()[0] ** 2,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_member_with_an_optimiser_trains_its_own_row(loss):
     def learner(rng):
         net = cx.nn.Linear(3, 1, rng=rng)
-        return Bag(net=net, opt=cx.Optimizer(net, optax.lbfgs()))
+        search = optax.scale_by_backtracking_linesearch(5)
+        return Bag(net=net, opt=cx.Optimizer(net, optax.chain(optax.sgd(2.0, 0.9), search)))
 
-    def train(member):
-        return member.opt.minimize(lambda: jnp.mean(member.net(X) ** 2))
+    def train(member, bias):
+        return member.opt.minimize(lambda: LOSSES[loss](member, bias))
 
     rng = cx.Rng(0)
     population = cx.Stack(lambda: learner(rng), 2)
     members = population.unstack()
-    assert_close(train(population[1]), train(members[1]))
+    actual = train(population[1], lambda: population.net.bias[1])
+    assert_close(actual, train(members[1], members[1].net.bias.get))
     assert_close(state_of(population.unstack()), state_of(members), 1e-4)
+
+
+def test_the_step_of_a_member_needs_no_room_for_the_gradient_of_the_stack():
+    def learner():
+        w = cx.Param(jnp.ones((64, 64)))
+        return Bag(w=w, opt=cx.Optimizer(w, optax.adam(0.1) if has_barriers else optax.sgd(0.1)))
+
+    def step(i):
+        member = population[i]
+        return member.opt.minimize(lambda: jnp.sum(jnp.tanh(member.w[...]) ** 2))
+
+    has_barriers = jax.__version_info__ >= (0, 12)  # Before, XLA drops them too early on CPU.
+    population = cx.Stack(learner, 50)
+    assert cx.inspect(step, jnp.int32(3)).temp_bytes < 10 * 4 * 64 * 64
 
 
 def test_rows_are_read_written_and_saved_and_not_listed_twice(tmp_path):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, numerics, placement, refs
+from cellax.core import indexing, numerics, placement, refs, scope
 from cellax.core.types import Aval, Index
 from cellax.core.view import View
 
@@ -43,9 +43,18 @@ class Rows(View):
 
     def get(self, idx: Index = ...) -> jax.Array:
         indexing.check_bounds(idx, self.shape, self._live_ref())
-        if self._extends(idx):
-            return self._source.get(self._extended(idx))
-        return self._source.get(self._index)[idx]
+        if (nudge := scope.current.nudges.get(id(self))) is not None:
+            with refs.marked(refs.Use.NONE):
+                return (self._read(...) + nudge)[idx]
+        return self._read(idx)
+
+    def _read(self, idx: Index) -> jax.Array:
+        if not self._extends(idx):
+            return self._read(...)[idx]
+        value = self._source.get(self._extended(idx))
+        # Else XLA may fuse this read into the write of another cell, and copy our stack to keep it.
+        is_fusable = numerics.is_traced(value) and numerics.is_inexact(value.dtype)
+        return jax.lax.optimization_barrier(value) if is_fusable else value
 
     def set(self, value: object, idx: Index = ...) -> None:
         self._write(value, idx, "set")

@@ -4,8 +4,9 @@ import contextlib
 import gc
 import itertools
 import threading
+import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import jax
@@ -59,6 +60,7 @@ class _Current(threading.local):
     # While cells show placeholders: the mesh axes along which each may differ.
     varying: VaryingAxes | None = None
     mesh_serial: int = 0  # Cells with a higher serial were made on that mesh.
+    nudges: Mapping[int, jax.Array] = types.MappingProxyType({})
 
 
 current = _Current()
@@ -96,6 +98,17 @@ def differentiating() -> Iterator[None]:
         yield
     finally:
         current.differentiating = outer
+
+
+@contextlib.contextmanager
+def nudging(nudges: Mapping[int, jax.Array]) -> Iterator[None]:
+    """Each read of the rows with these ids gets that array added, and counts as no use."""
+    outer, current.nudges = current.nudges, nudges
+    try:
+        with _cache_key(object()):  # No cached trace may keep a nudge, or lack one.
+            yield
+    finally:
+        current.nudges = outer
 
 
 @contextlib.contextmanager

@@ -10,11 +10,12 @@ from cellax.core import numerics
 from cellax.core.checks import check_count, check_flag, check_integers, no_cells_in
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
+from cellax.core.rows import Rows
 from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of
 from cellax.transforms.autodiff.arguments import Arguments
-from cellax.transforms.autodiff.objective import Objective
+from cellax.transforms.autodiff.objective import Objective, RowsObjective
 from cellax.transforms.transformed import Transformed
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
@@ -196,7 +197,12 @@ def of_params(
 ) -> Objective:
     arrays, skeleton = split((args, kwargs))
     call = functools.partial(skeleton.call, fn)
-    return Objective(call, arrays, name=name_of(fn), params=list(params.values()), **options)
+    listed, options = list(params.values()), {"name": name_of(fn), **options}
+    if all(isinstance(cell, Rows) for cell in listed):
+        of_rows = RowsObjective(call, arrays, listed, **options)
+        if of_rows.is_complete:
+            return of_rows
+    return Objective(call, arrays, params=listed, **options)
 
 
 def trainable(tree: PyTree, name: str = "wrt") -> dict[str, Param]:

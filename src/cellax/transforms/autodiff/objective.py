@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cellax.core import numerics, refs, scope
 from cellax.core.kinds import Param
 from cellax.core.numerics import type_text, widened
-from cellax.core.protocol import part_of, ref_of, with_part
+from cellax.core.protocol import part_of, ref_of, type_of, with_part
 from cellax.core.refs import Use
 from cellax.core.types import Arrays, DType, PyTree
 from cellax.program.primitives import has_control_flow
@@ -67,10 +67,10 @@ class Objective:
             )
         self._is_split = self._stages[0].pieces.total > 1
         self._row_axes = self._find_row_axes(call) if self._is_split else {}
-        self._params, self._param_refs = params, [ref_of(param) for param in params]
-        self._chosen = [
-            self._places[id(ref)] for ref in self._param_refs if id(ref) in self._places
-        ]
+        self._params = params  # Those that `as_function` takes.
+        self._wholes = params  # Those whose gradient is taken from their ref's.
+        ids = [id(ref_of(param)) for param in params]
+        self._chosen = [self._places[i] for i in ids if i in self._places]
         self.reads_a_param = any(self._uses[i] & Use.READ for i in self._chosen)
         self._chosen += range(len(self._held), len(self._held) + point_count)
 
@@ -115,19 +115,20 @@ class Objective:
         found = iter(grads)
         of_params = [
             next(found) if id(ref) in self._places else refs.zeros_like(ref)
-            for ref in self._param_refs
+            for ref in map(ref_of, self._wholes)
         ]
-        return program.outputs.fill(outputs), [*map(part_of, self._params, of_params), *found]
+        return program.outputs.fill(outputs), [*map(part_of, self._wholes, of_params), *found]
 
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
         """The loss at other values of the params, from the other cells as they are now."""
         with refs.marked(Use.NONE):  # It reads no more than the loss itself does.
             state = [refs.load(ref) for ref in self._held]
+        places = [self._places.get(id(ref_of(param))) for param in self._params]
 
         def value(params: Sequence[jax.Array]) -> jax.Array:
             moved = list(state)
-            for cell, ref, x in zip(self._params, self._param_refs, params, strict=True):
-                if (place := self._places.get(id(ref))) is not None:
+            for cell, place, x in zip(self._params, places, params, strict=True):
+                if place is not None:
                     moved[place] = with_part(cell, state[place], x)
             return self._run(moved, self._arrays, None)[0][0]
 
@@ -202,6 +203,32 @@ class Objective:
 
         grads, (outputs, changes) = add_gradient(loss, [inputs[i] for i in chosen], seed, totals)
         return outputs, grads, changes
+
+
+class RowsObjective(Objective):
+    """For params that are all rows of stacks, whose whole gradient would be nearly all zeros.
+
+    Zeros are added to each read of a row, and their gradient is the row's.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[list[jax.Array]], PyTree],
+        arrays: Arrays,
+        params: Sequence[Param],
+        **options: Any,
+    ) -> None:
+        def nudged(arrays: list[jax.Array]) -> PyTree:
+            with scope.nudging(dict(zip(map(id, params), arrays, strict=False))):
+                return call(arrays[len(params) :])
+
+        zeros = [numerics.zeros_of(type_of(param)) for param in params]
+        super().__init__(nudged, [*zeros, *arrays], point_count=len(params), **options)
+        self._params = params
+        places = [self._places[id(r)] for r in map(ref_of, params) if id(r) in self._places]
+        self.reads_a_param = bool(places)
+        # Any other use of their stacks would have a gradient too.
+        self.is_complete = not any(self._uses[place] for place in places)
 
 
 def _changed(values: Arrays, changes: dict[int, jax.Array]) -> list[jax.Array]:
