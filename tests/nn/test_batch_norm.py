@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, bytes_of, normal, state_of
 
@@ -56,6 +56,7 @@ def test_members_together_hold_the_batch_and_masked_nans_spoil_nothing(transform
         call = cx.vmap(member, axis_name="i")
     else:
         mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
+        cx.shard(split, lambda path, cell: NamedSharding(mesh, P()))
         call = cx.shard_map(member, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
     spoilt = X if mask is None else np.where(mask[..., None], X, np.nan)
     assert_close(trained(split, call, spoilt, mask), expected)
