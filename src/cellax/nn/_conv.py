@@ -196,9 +196,6 @@ def _convolve(
     rank, dtype = weight.ndim - 2, jnp.result_type(x, weight)
     leading, spatial = x.shape[: -rank - 1], x.shape[-rank - 1 : -1]
     batch = x.reshape(math.prod(leading), *spatial, x.shape[-1]).astype(dtype)
-    if spread is None and math.prod(spatial) < math.prod(weight.shape[2:]):
-        # On a CPU, XLA is many times slower where a kernel lies mostly on implicit padding.
-        batch, padding = jnp.pad(batch, ((0, 0), *padding, (0, 0))), ((0, 0),) * rank
     features_last = (0, rank + 1, *range(1, rank + 1))
     layouts = lax.ConvDimensionNumbers(features_last, tuple(range(rank + 2)), features_last)
     y = lax.conv_general_dilated(
