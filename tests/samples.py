@@ -112,12 +112,27 @@ class InnerLoop(cx.Module):
         return jnp.tanh(x @ self.w[...])
 
 
+class Routed(cx.Module):
+    """Writes and draws through rows, by a traced index and by a slice, and keeps a view."""
+
+    def __init__(self, rng):
+        self.experts, self.turn = cx.LayerScan(lambda: Noisy(cx.Rng(rng())), 3), cx.State(0)
+        self.fixed = cx.view(self.experts, stop_gradient=True)
+
+    def __call__(self, x):
+        self.turn.addupdate(1)
+        x = self.experts[1:](self.experts[self.turn[...] % 3](x))
+        # The view's weights cancel in value but would not in the gradient, were it not stopped.
+        weight = self.experts.linear.weight[0]
+        return x @ (self.fixed[0].linear.weight[...] - jax.lax.stop_gradient(weight) + weight)
+
+
 def ring(rng):
     return Ring(cx.State(jnp.zeros((2, 3))), cx.State(0), cx.Param(0.7))
 
 
 # JAX's own `grad` and `checkpoint` may read any cell, but write only `State` and `Rng`.
-WRITE_ONLY_STATE = [Dense, Noisy, Tied, ring, Deep, Tracked]
+WRITE_ONLY_STATE = [Dense, Noisy, Tied, ring, Deep, Tracked, Routed]
 READ_ONLY = [Dense, Tied]
 SAMPLES = [*WRITE_ONLY_STATE, Memory, Scratch, InnerLoop]
 X = normal(4, 3)
