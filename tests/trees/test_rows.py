@@ -236,3 +236,14 @@ def test_what_rows_cannot_do_is_explained():
         with pytest.raises(error, match=words):
             call()
     assert bytes_of(stack) == before
+
+
+def test_assigning_a_snapshot_loses_no_digits_through_a_kept_view():
+    def member():
+        w = cx.Param(1.001)
+        return Bag(narrow=cx.view(w, dtype=jnp.bfloat16), w=w)
+
+    stack = cx.Stack(member, 2)
+    stack.w[1] = 2.002
+    stack[0] = cx.read(stack[1])
+    assert (stack.w[...] == np.float32(2.002)).all()

@@ -253,13 +253,15 @@ class Stack(Module):
         if not stacked:
             raise TypeError("This Stack has no cells of its own to write to. Is it a snapshot?")
         given, new = dict(paths.leaves(stood_for(member))), {}
-        found = cell_paths(self[index])
+        found = cell_paths(target := self[index])
         listed = {path for names in found.values() for path in names}
         if unlike := (listed - given.keys()) | (cells(stood_for(member)).keys() - listed):
             raise ValueError(f"The member and the Stack do not both have {sorted(unlike)}.")
-        for cell, (path, *_) in found.items():
+        views = paths.unlisted_views(target)
+        for cell, names in found.items():
             if source_of(cell) in stacked and not numerics.is_key(cell.dtype):
-                value = given[path]
+                # In a snapshot, a view may have lost digits that the cell's own path has.
+                value = given[min(names, key=views.__contains__)]
                 new[cell] = conform(cell, value.get() if isinstance(value, Cell) else value)
         put_all(new)
 
