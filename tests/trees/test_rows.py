@@ -247,3 +247,15 @@ def test_assigning_a_snapshot_loses_no_digits_through_a_kept_view():
     stack.w[1] = 2.002
     stack[0] = cx.read(stack[1])
     assert (stack.w[...] == np.float32(2.002)).all()
+
+
+@pytest.mark.parametrize("loop", [cx.vmap, lambda f: lambda xs: cx.scan(f, None, xs)])
+def test_each_addition_lands_in_a_traced_row_that_repeats(loop):
+    def add(*arguments):
+        arguments[-1]["n"].addupdate(1.0)
+        return None, None
+
+    stack = counters(merge="sum")
+    stack.n[0] = jnp.inf
+    cx.jit(lambda ids: loop(add)(stack[ids]))(jnp.array([1, 3, 1, 0, -3]))
+    assert stack.n[:, 0].tolist() == [np.inf, 3, 0, 1]

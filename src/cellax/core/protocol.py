@@ -159,11 +159,15 @@ def part_of(cell: Cell, whole: jax.Array) -> jax.Array:
     return cell._shown(part_of(cell._source, whole)) if isinstance(cell, Rows) else whole
 
 
-def with_part(cell: Cell, whole: jax.Array, part: jax.Array) -> jax.Array:
-    """The reverse of `part_of`."""
+def with_part(
+    cell: Cell, whole: jax.Array, part: jax.Array, use: refs.Use = refs.Use.WRITE
+) -> jax.Array:
+    """The reverse of `part_of`. If its `use` only adds, a row that repeats gets each addition."""
     if not isinstance(cell, Rows):
         return part
-    return with_part(cell._source, whole, cell._put(part_of(cell._source, whole), part))
+    were_added_to = use & refs.Use.CHANGE == refs.Use.ADD
+    wider = cell._put(part_of(cell._source, whole), part, were_added_to=were_added_to)
+    return with_part(cell._source, whole, wider, use)
 
 
 def type_of(cell: Cell) -> Aval:

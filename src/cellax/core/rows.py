@@ -36,9 +36,14 @@ class Rows(View):
     def _shown(self, value: jax.Array) -> jax.Array:
         return value[self._index]
 
-    def _put(self, whole: jax.Array, rows: jax.Array) -> jax.Array:
+    def _put(self, whole: jax.Array, rows: jax.Array, *, were_added_to: bool) -> jax.Array:
         """The source's value with these rows in place of ours."""
         self._check_write(whole, replaces=True)
+        may_repeat = numerics.is_traced(self._index) and self._index.ndim
+        if were_added_to and may_repeat and jnp.issubdtype(self.dtype, jnp.number):
+            old = self._shown(whole)
+            added = jnp.where(jnp.isinf(old) & (rows == old), 0, rows - old)
+            return indexing.updated(whole, self._index, added, "add")
         return indexing.updated(whole, self._index, rows, "set")
 
     def get(self, idx: Index = ...) -> jax.Array:

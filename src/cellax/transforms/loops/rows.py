@@ -43,7 +43,10 @@ def call_on_rows(
         seen = [part_of(row_at[i], x) if i in row_at else x for i, x in enumerate(state)]
         outputs, new = program(seen, [])
         pairs = zip(program.written, new, strict=True)
-        return outputs, [with_part(row_at[i], state[i], x) if i in row_at else x for i, x in pairs]
+        return outputs, [
+            with_part(row_at[i], state[i], x, program.uses[i]) if i in row_at else x
+            for i, x in pairs
+        ]
 
     state = whole_state(program, program.refs, rows)
     return program.outputs.fill(run(state, program.uses, pure, [], compiled=True))
