@@ -179,3 +179,12 @@ def test_after_astype_a_slow_copy_is_used_in_the_new_dtype():
     wide.net["w"][...] = 3.0
     wide.slow.update()
     assert wide.slow["w"][...] == pytest.approx(2.0005) and net["w"][...] < 2
+
+
+def test_astype_of_a_member_retypes_its_slow_copy():
+    def member():
+        net = {"w": cx.Param(jnp.ones(2, BF16))}
+        return Bag(net=net, slow=cx.SlowModel(net, rate=0.5))
+
+    wide = cx.astype(cx.Stack(member, 2)[1], jnp.float32)
+    assert wide.net["w"].dtype == wide.slow["w"].dtype == jnp.float32

@@ -18,7 +18,6 @@ from cellax.core.protocol import (
     give_name,
     mark_as_weight,
     set_stack_depths,
-    source_of,
     stack_depths,
     traits,
 )
@@ -126,12 +125,9 @@ class SlowModel(Module):
     def _cx_retype(self) -> None:
         used = {id(kept): _as_used(source, kept) for source, kept in self._cx_pairs}
         for _, node, _ in paths.walk(self._cx_copy):
-            if (
-                isinstance(node, Narrowed)
-                and not isinstance(node, Viewed)
-                and id(source_of(node)) in used
-            ):
-                used[id(node)] = used[id(source_of(node))]
+            if isinstance(node, Narrowed) and not isinstance(node, Viewed):
+                kept = next(iter(cell_paths(node)))
+                used[id(node)] = used.get(id(kept), node)
         self.__setstate__({**self.__getstate__(), "_cx_copy": substitute(self._cx_copy, used)})
 
     def _cx_parts(self) -> dict[str, Any]:
