@@ -153,3 +153,21 @@ def test_misuse_is_explained():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize("how", ["write", "assign", "load"])
+def test_followers_are_made_from_rows_as_loaded(how, tmp_path):
+    def factory():
+        stack = cx.Stack(lambda: {"w": cx.Param(1.0)}, 3)
+        return Bag(stack=stack, slow=cx.SlowModel(stack, rate=0.5))
+
+    lazy = cx.lazy(factory)
+    for i in 0, 2:
+        member = {"w": cx.Param(5.0 + i)}
+        if how == "write":
+            cx.write(lazy.stack[i], cx.read(member))
+        elif how == "assign":
+            lazy.stack[i] = member
+        else:
+            cx.save(tmp_path / "member", member), cx.load(tmp_path / "member", lazy.stack[i])
+    assert lazy.slow.w[...].tolist() == [5, 1, 7]

@@ -7,12 +7,11 @@ from typing import Any, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, refs
+from cellax.core import numerics, pending, refs
 from cellax.core.cell import Cell
 from cellax.core.checks import check_array, check_instance, no_cells_in, shown
 from cellax.core.numerics import type_text
 from cellax.core.opaque import stood_for
-from cellax.core.pending import is_pending
 from cellax.core.protocol import conform, describe, ref_of, source_of, type_of, with_part
 from cellax.core.rows import Rows
 from cellax.core.types import PyTree
@@ -90,7 +89,11 @@ def put_all(values: Mapping[Cell, jax.Array]) -> None:
             jax.eval_shape(functools.partial(with_part, cell), type_of(source_of(cell)), value)
         refs.store_all(list(map(ref_of, wholes)), list(wholes.values()), is_loading=True)
         for cell, value in rows.items():
-            cell.set(value)
+            if id(ref := ref_of(cell)) in pending.origins and refs.is_direct(ref):
+                # Only a whole value counts as loaded, for the followers of a lazy cell.
+                refs.store_all([ref], [with_part(cell, refs.load(ref), value)], is_loading=True)
+            else:
+                cell.set(value)
 
 
 def shows(view: View, value: Any) -> bool:
@@ -100,7 +103,11 @@ def shows(view: View, value: Any) -> bool:
 
 def _is_narrowed(view: View, value: Any) -> bool:
     has_its_type = numerics.is_array(value) and type_text(value) == type_text(view)
-    return has_its_type and view.dtype != source_of(view).dtype and not is_pending(ref_of(view))
+    return (
+        has_its_type
+        and view.dtype != source_of(view).dtype
+        and not pending.is_pending(ref_of(view))
+    )
 
 
 def _unless_shown(cell: Cell, view: View, given: Any, new: jax.Array) -> jax.Array:
