@@ -259,3 +259,9 @@ def test_each_addition_lands_in_a_traced_row_that_repeats(loop):
     stack.n[0] = jnp.inf
     cx.jit(lambda ids: loop(add)(stack[ids]))(jnp.array([1, 3, 1, 0, -3]))
     assert stack.n[:, 0].tolist() == [np.inf, 3, 0, 1]
+
+
+def test_rows_of_a_snapshot_do_not_outlive_their_trace():
+    snapshot = cx.read(linears())
+    traced = jax.jit(lambda: snapshot[1](X))()
+    assert_close(snapshot[1](X), traced)

@@ -228,7 +228,8 @@ class Stack(Module):
     def __getitem__(self, index: Index) -> Any:
         """A member, or a stack of this class, on rows of the same cells. It may be traced."""
         choice = choice_of(index, self._count)
-        if numerics.is_traced(choice):
+        # The rows of a snapshot are arrays, which may belong to a trace.
+        if numerics.is_traced(choice) or not all(isinstance(x, Cell) for x in self._stacked):
             return self._rows(choice)
         # Equal rows are one object, so they share their traces. Lists of rows are without number.
         known = self._cx_memo.setdefault(Rows, {})
