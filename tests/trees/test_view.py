@@ -188,3 +188,13 @@ def test_astype_of_a_member_retypes_its_slow_copy():
 
     wide = cx.astype(cx.Stack(member, 2)[1], jnp.float32)
     assert wide.net["w"].dtype == wide.slow["w"].dtype == jnp.float32
+
+
+def test_a_view_that_is_made_during_init_does_not_serve_later():
+    class Model(cx.Module):
+        def __init__(self):
+            self.w = cx.Param(1.0)
+            self.narrow = cx.view(self, dtype=BF16)
+            self.later = cx.Param(2.0)
+
+    assert cx.view(Model(), dtype=BF16).later.dtype == BF16

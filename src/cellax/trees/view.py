@@ -18,6 +18,7 @@ from cellax.core.types import DType, PyTree
 from cellax.core.view import Viewed
 from cellax.trees import paths
 from cellax.trees.copying import Copier, refuse_originals
+from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 
 T = TypeVar("T")
@@ -41,9 +42,10 @@ def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False
     _check_live(tree, "view")
     twin = viewer.copy(tree, "")
     refuse_originals(twin, viewer.weights, viewer.finished)
-    # Equal views are one object, so they share their traces.
+    # Equal views are one object, so they share their traces. During `__init__` a module may grow.
     for module, its_view in viewer.modules:
-        module._cx_memo[viewer.key] = its_view
+        if not isinstance(module, Module) or hasattr(module, "_cx_frozen"):
+            module._cx_memo[viewer.key] = its_view
     return twin
 
 
