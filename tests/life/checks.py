@@ -63,8 +63,28 @@ def attributes(tree):
     """Every path, followed by attributes and items, ends at the cell that `cells` lists."""
     listed = {variable: cell for _, cell, variable in _matched(tree)}
     for place in reference.places(tree.expected["model"], ("model",)):
-        is_tied = at(tree.real, *place.names) is listed[place.variable]
+        found = at(tree.real, *place.names)
+        if place.variable.is_viewed:
+            (found,) = cx.cells(found).values()
+        is_tied = found is listed[place.variable]
         assert_equal(is_tied, True, f"whether {place.path} is the listed cell")
+
+
+def kept_views(tree):
+    """They show the values that the model has now."""
+    if "views" not in tree.expected:
+        return
+    real, expected = at(tree.real, "views"), tree.expected["views"]
+    for place in reference.places(expected.source):
+        value, path = expected.shown(place.variable), place.path
+        assert_same_array(to_numpy(at(real.whole, *place.names)[...]), value, f"the view of {path}")
+        for number, (names, index) in enumerate(expected.rows.items()):
+            if place.steps[: len(names)] != names:
+                continue
+            wanted = np.asarray(value[index]) if place.variable in place.stacks[0].own else value
+            for rows in real.rows[number], real.viewed_rows[number]:
+                found = at(rows, *place.names[len(names) :])
+                assert_same_array(to_numpy(found[...]), wanted, f"the rows {index} of {path}")
 
 
 def shardings(tree):
@@ -77,7 +97,13 @@ def shardings(tree):
             raise AssertionError(f"the sharding of {path}: expected {spec}, not {cell.sharding}")
 
 
-CHECKS = {"values": values, "kinds": kinds, "attributes": attributes, "shardings": shardings}
+CHECKS = {
+    "values": values,
+    "kinds": kinds,
+    "attributes": attributes,
+    "kept views": kept_views,
+    "shardings": shardings,
+}
 
 
 def snapshot(real, expected, without):
@@ -85,9 +111,14 @@ def snapshot(real, expected, without):
     leaves = jax.tree.leaves(real)
     found = {bits(to_numpy(leaf)) for leaf in leaves if isinstance(leaf, jax.Array)}
     wanted = {bits(value) for value in reference.values(expected).values()}
+    viewed = [v.value for v in reference.variables(expected).values() if v.is_viewed]
+    narrow = {bits(value.astype(np.float32)): bits(value) for value in viewed}
+    found = {narrow.get(leaf, leaf) for leaf in found} | (found & wanted)
     assert_equal((len(wanted - found), len(found - wanted)), (0, 0), "missing and surplus leaves")
     for place in () if "attributes" in without else reference.places(expected):
-        assert_same_array(to_numpy(at(real, *place.names)), place.variable.value, place.path)
+        actual, value = to_numpy(at(real, *place.names)), place.variable.value
+        is_widened = place.variable.is_viewed and actual.dtype == np.float32
+        assert_same_array(actual, value.astype(np.float32) if is_widened else value, place.path)
 
 
 @contextlib.contextmanager

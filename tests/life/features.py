@@ -12,6 +12,7 @@ from support import Bag
 import cellax as cx
 from life import reference, training
 from life.chance import Chance
+from life.program import at
 from life.reference import Variable
 
 SHAPES = [(), (4,), (2, 4)]
@@ -60,6 +61,15 @@ def rng(site):
 
 def tie(site):
     return site.chance.choice(site.earlier) if site.earlier else param(site)
+
+
+def view(site):
+    """A tie that is read as float32, as the loss reads it anyway."""
+    real, expected, text = tie(site)
+    for place in training.params_of(expected):
+        place.variable.is_viewed = True
+    twin = reference.rebuilt(expected, lambda variable: variable)
+    return Pair(cx.view(real, dtype=jnp.float32), twin, f"view of {text}")
 
 
 def wrapped(site):
@@ -130,6 +140,7 @@ LEAVES = {
     "Rng": rng,
     "tie": tie,
     "another tie": tie,
+    "view": view,
 }
 BRANCHES = {
     "dict": a_dict,
@@ -144,12 +155,18 @@ BRANCHES = {
 def optimizer(chance, model):
     name, tx = chance.pick(training.TRANSFORMATIONS)
     unstack = chance.random() < 0.5 and "unstack" not in chance.without
-    params, real = training.params_of(model.expected), model.real
-    if not unstack and chance.random() < 0.4:  # A flat dict does not show where its stacks were.
+    params = training.params_of(model)
+    is_flat = not unstack and chance.random() < 0.4  # A flat dict does not show its stacks.
+    if is_flat:
         params = chance.sample(params, chance.randint(1, len(params)))
-        real = {place.path: cx.cells(model.real)[place.path] for place in params}
+
+    def make(real):
+        if is_flat:
+            real = {place.path: cx.cells(real)[place.path] for place in params}
+        return cx.Optimizer(real, tx, unstack=unstack)
+
     return Pair(
-        cx.Optimizer(real, tx, unstack=unstack),
+        make,
         training.Optimizer(params, tx, unstack),
         f"Optimizer({[place.path for place in params]}, {name}, {unstack=})",
     )
@@ -158,14 +175,34 @@ def optimizer(chance, model):
 def slow_copy(chance, model):
     rate, every = chance.choice([0.25, 1.0]), chance.choice([1, 2])
     return Pair(
-        cx.SlowModel(model.real, rate=rate, every=every),
-        training.SlowCopy(model.expected, rate, every),
+        lambda real: cx.SlowModel(real, rate=rate, every=every),
+        training.SlowCopy(model, rate, every),
         f"SlowModel({rate=}, {every=})",
     )
 
 
+def views(chance, model):
+    """A view of the model, rows of that view, and views of rows."""
+    name, dtype = chance.choice(list(FLOATS.items()))
+    rows = {
+        names: chance.choice([-1, slice(None, None, -2), [0, stack.count - 1, 0]])
+        for names, stack in reference.outermost_stacks(model).items()
+    }
+
+    def make(real):
+        whole = cx.view(real, dtype=dtype)
+        return Bag(
+            whole=whole,
+            rows=[at(whole, *names)[index] for names, index in rows.items()],
+            viewed_rows=[cx.view(at(real, *n)[index], dtype=dtype) for n, index in rows.items()],
+        )
+
+    return Pair(make, training.Views(model, dtype, rows), f"views({name}, {rows})")
+
+
 # What stands beside the model, under these names. A step updates them in this order.
-FOLLOWERS = {"optimizer": optimizer, "slow": slow_copy}
+# Each takes the reference's model, and gives a function of the real one in place of a real node.
+FOLLOWERS = {"optimizer": optimizer, "slow": slow_copy, "views": views}
 
 
 def random_model(chance):
@@ -173,14 +210,14 @@ def random_model(chance):
 
 
 def learner(chance, model):
-    """A module or dict of `model` and new followers of it."""
-    pairs = {"model": model}
+    """A module or dict of `model` and new followers of it. Like those, it is still to be made."""
+    pairs = {"model": Pair(lambda real: real, model)}
     for name, make in chance.allowed(FOLLOWERS).items():
         if chance.random() < 0.75:
             pairs[name] = make(chance, model)
     root = chance.choice([Bag, dict])
     return Pair(
-        root(**{name: pair.real for name, pair in pairs.items()}),
+        lambda real: root(**{name: pair.real(real) for name, pair in pairs.items()}),
         {name: pair.expected for name, pair in pairs.items()},
         f"{root.__name__} of {', '.join(pair.text or name for name, pair in pairs.items())}",
     )

@@ -11,7 +11,7 @@ from life import features, training
 from life.chance import Chance
 from life.checks import CHECKS
 from life.features import Pair
-from life.operations import DETOURS, OPERATIONS, NotNow
+from life.operations import DETOURS, MEMBERS, OPERATIONS, NotNow
 from life.program import STEPS, at
 
 LENGTH = 12
@@ -33,6 +33,7 @@ NAMES = {
     *STEPS,
     *OPERATIONS,
     *DETOURS,
+    *MEMBERS,
     *CHECKS,
 }
 
@@ -44,7 +45,7 @@ class Life:
         self.memories = []  # Snapshots and files to go back to.
         model = features.random_model(chance)
         self.note(model.text)
-        self._follow(model._replace(text=""))
+        self._follow(model)
 
     @property
     def model(self):
@@ -62,8 +63,9 @@ class Life:
         self._follow(self.model)
 
     def _follow(self, model):
-        self.tree = features.learner(self.chance, model)
-        self.note(self.tree.text)
+        make, expected, text = features.learner(self.chance, model.expected)
+        self.note(text)
+        self.tree = Pair(make(model.real), expected)
 
     def advance(self):
         """Does one operation that applies, and returns its name."""

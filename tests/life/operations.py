@@ -11,7 +11,7 @@ import safetensors.numpy
 from support import Bag
 
 import cellax as cx
-from life import checks, program, reference, replacing, training
+from life import checks, features, program, reference, replacing, training
 from life.features import Pair
 from life.program import at
 
@@ -21,7 +21,7 @@ class NotNow(Exception):
 
 
 def _tolerance(life):
-    floats = [v for v in reference.variables(life.model.expected).values() if v.is_float]
+    floats = [v for v in reference.variables(life.tree.expected).values() if v.is_float]
     return 2e-5 if all(v.value.itemsize == 4 for v in floats) else 4e-2
 
 
@@ -79,6 +79,80 @@ def a_pickle(life):
         life.renew_followers()
 
 
+def astype(life):
+    name, dtype = life.chance.pick(features.FLOATS)
+    life.note(name)
+    expected = _copied(life.tree.expected)
+    for place in training.params_of(expected):
+        place.variable.value = place.variable.value.astype(dtype)
+    life.move_to(Pair(cx.astype(life.tree.real, dtype), expected))
+
+
+def rebuild_lazily(life):
+    """The model as it is, with new followers. Mostly, other values come before the first use."""
+    mesh, pickled = jax.sharding.get_mesh(), pickle.dumps(life.model.real)
+    how, path = life.chance.choice(["load", "write", "nothing"]), life.folder / "lazy.safetensors"
+    if how == "write" and mesh.explicit_axes:
+        how = "load"  # There a value that is split in another way has another type.
+    if how != "nothing":
+        write(life)
+    model = _copied(life.model.expected)
+    specs = {}
+    for name, variable in reference.variables({"model": model}).items():
+        specs[name] = variable.spec = _random_spec(life.chance, variable.shape, mesh)
+        variable.placed = not mesh.empty
+    make, expected, text = features.learner(life.chance, model)
+    life.note(f"{text}, then {how}, with { {p: spec for p, spec in specs.items() if any(spec)} }")
+    rule = None if mesh.empty else lambda path, cell: jax.P(*specs[path])
+    real = cx.lazy(lambda: make(pickle.loads(pickled)), rule)
+    if how == "load":
+        cx.save(path, life.model.real, unstack=life.chance.random() < 0.5)
+        cx.load(path, at(real, "model"))
+    elif how == "write":
+        cx.write(at(real, "model"), cx.read(life.model.real))
+    life.move_to(Pair(real, expected))
+
+
+def reset(life):
+    if "optimizer" not in life.tree.expected:
+        raise NotNow
+    at(life.tree.real, "optimizer").reset()
+    life.tree.expected["optimizer"].reset()
+
+
+MEMBERS = {
+    "rows": lambda stack, i: stack[i],
+    "a view": lambda stack, i: cx.view(stack, dtype=np.float32)[i],
+    "a snapshot": lambda stack, i: cx.read(stack[i]),
+    "a copy": lambda stack, i: stack.unstack()[i],
+}
+
+
+def assign_a_member(life):
+    """`stack[j] = stack[i]`. A stack within others is reached through a member of each."""
+    places = [place for place in reference.places(life.model.expected) if place.lengths]
+    if not places:
+        raise NotNow
+    place = life.chance.choice(places)
+    stack = life.chance.choice([s for s in place.stacks if place.variable in s.own])
+    real, outer = life.model.real, {}
+    for step in place.steps[: place.steps.index(stack)]:
+        if isinstance(step, str):
+            real = at(real, step)
+        else:
+            outer[step] = life.chance.randrange(step.count)
+            real = real[outer[step]]
+    i, j = (life.chance.randrange(stack.count) for _ in "ij")
+    name, member = life.chance.pick(MEMBERS)
+    life.note(f"{name} of {i} to {j}, in {list(outer.values())} on the way to {place.path}")
+    real[j] = member(real, i)
+    for variable in reference.variables(stack).values():
+        if variable in stack.own and not variable.is_key:
+            rows = [row for enclosing, row in outer.items() if variable in enclosing.own]
+            variable.value = variable.value.copy()
+            variable.value[*rows, j] = variable.value[*rows, i]
+
+
 # What may happen to a snapshot before it is used.
 DETOURS = {
     "snapshot as it is": lambda snapshot: snapshot,
@@ -106,6 +180,8 @@ def read(life):
 def wrap_again(life):
     """Ties last only within a module, so one is put around the model."""
     expected = _copied({"model": life.model.expected})
+    if any(variable.is_viewed for variable in reference.variables(expected).values()):
+        raise NotNow  # In a snapshot, a view is an array of its own.
     name, snapshot = _snapshot(life, cx.read(Bag(model=life.model.real)), expected)
     for variable in reference.variables(expected).values():
         variable.kind, variable.rollback = "Param" if variable.kind == "Param" else "State", True
@@ -160,24 +236,25 @@ def write(life, spoil=False):
         place.variable.value = value
 
 
-def save(life):
+def _unstacked(tree):
+    """The model and a slow copy come by members. An optimiser's slots belong to no stack."""
+    values, places = reference.values(tree), reference.first_places({"model": tree["model"]})
+    if "slow" in tree:
+        places += reference.first_places({"slow": tree["slow"].source})
+    for place in places:
+        if (whole := values.pop(place.path, None)) is not None:
+            values |= {name: whole[index] for name, index in place.rows().items()}
+    return values
+
+
+def save(life, unstack=False):
     path = life.folder / f"{len(life.history)}.safetensors"
-    cx.save(path, life.tree.real)
+    cx.save(path, life.tree.real, unstack=unstack)
     stored = safetensors.deserialize(path.read_bytes())
     actual = {name: (tuple(entry["shape"]), bytes(entry["data"])) for name, entry in stored}
-    values = reference.values(life.tree.expected)
+    values = (_unstacked if unstack else reference.values)(life.tree.expected)
     checks.assert_equal(actual, {p: (v.shape, v.tobytes()) for p, v in values.items()}, "the file")
     _remember(life, "load", functools.partial(cx.load, path))
-
-
-def _numbers_are_ambiguous(model):
-    """Whether a list's numbers can pass for a stack's. Then `load` may ask for `rename`."""
-    places = reference.places(model)
-    stacks = [stack for place in places for stack in place.stacks]
-    has_lists = any(name.isdigit() for place in places for name in place.names)
-    has_ties = len(places) > len(reference.variables(model))
-    of_lists = [s for s in stacks if isinstance(s.member, dict) and "0" in s.member]
-    return has_lists and any(has_ties or s.count == 1 or s in of_lists for s in stacks)
 
 
 def load_members(life):
@@ -192,12 +269,7 @@ def load_members(life):
     safetensors.numpy.save_file(arrays, path)
     variables = reference.variables(life.model.expected)
     missing = [name for name, v in variables.items() if v.is_key and v.kind != "Rng"]
-    try:
-        report = cx.load(path, life.model.real, strict=not missing)
-    except ValueError:
-        if _numbers_are_ambiguous(life.model.expected):
-            return
-        raise
+    report = cx.load(path, life.model.real, strict=not missing)
     checks.assert_equal(tuple(map(sorted, report)), (sorted(missing), []), "what load left out")
     for place, value in new.items():
         place.variable.value = value
@@ -214,8 +286,8 @@ def _random_spec(chance, shape, mesh):
     return tuple(spec)
 
 
-def shard(life, *names):
-    """Slots follow a parameter that is, or has been, placed. All else goes by the rule."""
+def shard(life, *names, apart=False):
+    """Slots follow a parameter that is, or has been, placed, unless they are placed `apart`."""
     mesh, leaders = jax.sharding.get_mesh(), training.leaders(life.tree.expected)
     if mesh.empty or not life.tree.expected.keys() >= set(names):
         raise NotNow
@@ -227,16 +299,23 @@ def shard(life, *names):
         raise NotNow  # The contract does not say whether a copy counts as placed.
     specs = {path: _random_spec(life.chance, v.shape, mesh) for path, v in variables.items()}
     life.note(f"{ {path: spec for path, spec in specs.items() if any(spec)} }")
-    cx.shard(at(life.tree.real, *names), lambda path, cell: jax.P(*specs[path]))
+    own = [p for p, v in variables.items() if apart and v in leaders and life.chance.random() < 0.7]
+    life.note(f"apart: {own}")
+
+    def slots(path, cell):
+        return jax.P(*specs[path]) if path in own else None
+
+    real = at(life.tree.real, *names)
+    cx.shard(real, lambda path, cell: jax.P(*specs[path]), slots=slots if apart else None)
     for path, variable in variables.items():
-        if variable in leaders and leaders[variable].placed:
+        if variable in leaders and leaders[variable].placed and path not in own:
             training.follow(variable, leaders[variable])
         else:
             variable.spec, variable.placed = specs[path], True
 
 
 def replace(life, change, tied=None):
-    targets = replacing.targets(life.tree.expected, tied)
+    targets = replacing.targets(life.tree.expected, change, tied)
     if not targets:
         raise NotNow
     replacing.replace(life, life.chance.choice(targets), change, tied)
@@ -248,15 +327,21 @@ OPERATIONS = {
     "refuse": (2, refuse),
     "copy": (2, deep_copy),
     "pickle": (1, a_pickle),
+    "astype": (1.5, astype),
+    "rebuild lazily": (1.5, rebuild_lazily),
+    "reset": (1.5, reset),
+    "assign a member": (2, assign_a_member),
     "read": (3, read),
     "wrap again": (1, wrap_again),
     "write": (1, write),
     "write a wrong shape": (1, functools.partial(write, spoil=True)),
     "write a snapshot": (3, lambda life: _restore(life, "write")),
     "save": (2, save),
+    "save members": (1.5, functools.partial(save, unstack=True)),
     "load": (3, lambda life: _restore(life, "load")),
     "load members": (1, load_members),
     "shard": (2, shard),
+    "shard slots apart": (1.5, functools.partial(shard, apart=True)),
     "shard the model alone": (0.5, lambda life: shard(life, "model")),
     "shard the optimizer alone": (1, lambda life: shard(life, "optimizer")),
     "shard the slow copy alone": (0.5, lambda life: shard(life, "slow")),

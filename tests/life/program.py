@@ -27,15 +27,18 @@ def is_key(value):
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def loss(node, x):
+def loss(node, x, by_rows=False):
     if isinstance(node, cx.Param):
         return CURVATURE / 2 * jnp.sum((node[...].astype(jnp.float32) - x) ** 2)
     if isinstance(node, cx.Cell):
         _advance(node)
         return 0.0
+    if isinstance(node, cx.Stack) and by_rows:  # The first by a traced index, the rest by a slice.
+        first = loss(node[jnp.argmax(x[None])], x, by_rows)
+        return first + (loss(node[1:], x) if len(node) > 1 else 0)
     if isinstance(node, cx.Stack):
         return cx.scan(lambda total, member: (total + loss(member, x), None), 0 * x, node)[0]
-    return sum(loss(child, x) for child in children(node).values())
+    return sum(loss(child, x, by_rows) for child in children(node).values())
 
 
 def _advance(cell):
@@ -47,7 +50,11 @@ def _advance(cell):
         cell.addupdate(1)
 
 
-def step(tree, x):
+def loss_through_views(model, x):
+    return loss(cx.view(model, dtype=jnp.float32), x, by_rows=True)
+
+
+def step(tree, x, loss=loss):
     parts = children(tree)
     if "optimizer" in parts:
         value = parts["optimizer"].minimize(loss, parts["model"], x)
@@ -63,5 +70,6 @@ atomic_step = cx.jit(cx.atomic(step))
 STEPS = {
     "eager step": step,
     "jitted step": cx.jit(step),
+    "step through views": cx.jit(lambda tree, x: step(tree, x, loss_through_views)),
     "atomic step": lambda tree, x: atomic_step(tree, x)[0],
 }

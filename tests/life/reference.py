@@ -16,6 +16,7 @@ class Variable:
     value: np.ndarray
     is_key: bool = False  # Then the value is the key's data.
     rollback: bool = True
+    is_viewed: bool = False  # Whether some place of the model reads it as float32.
     spec: tuple = ()  # The mesh axis of each array axis. Empty means replicated.
     placed: bool | None = False  # Whether `shard` has placed it. None for a copy of such a one.
 
@@ -96,6 +97,15 @@ def variables(node):
 
 def values(node):
     return {path: variable.value for path, variable in variables(node).items()}
+
+
+def outermost_stacks(node):
+    """Each stack that lies in no other, with the names that lead to it."""
+    return {
+        place.steps[: place.steps.index(place.stacks[0])]: place.stacks[0]
+        for place in places(node)
+        if place.stacks
+    }
 
 
 def stacked(members, shared):

@@ -5,6 +5,7 @@ import numpy as np
 import cellax as cx
 from life import checks, reference, training
 from life.features import Pair
+from life.program import at
 from life.reference import Variable
 
 
@@ -47,9 +48,11 @@ def _stands_once(tree, place):
     return all(other.steps[:-1] == place.steps[:-1] for other in beside)
 
 
-def targets(tree, tied):
+def targets(tree, change, tied):
     places = reference.places(tree["model"], ("model",))
     found = [p for p in places if p.variable.kind == "Param" and _stands_once(tree, p)]
+    if change is write:  # A view refuses that.
+        found = [place for place in found if not place.variable.is_viewed]
     if tied:  # Each member makes a node of its own, so none could stand for all of them.
         in_stacks = {place.variable for place in places if place.stacks}
         found = [place for place in found if place.variable not in in_stacks]
@@ -60,6 +63,9 @@ def replace(life, target, change, tied):
     life.note(f"{change.__name__} at {target.path}")
     fn, node = change(life.chance, target)
     old, new = target.variable, list(reference.variables(node).values())
+    if "views" in life.tree.expected and (tied or old not in new):  # They would count as ties.
+        rest = {name: part for name, part in life.tree.expected.items() if name != "views"}
+        life.tree = Pair({name: at(life.tree.real, name) for name in rest}, rest)
 
     expected = life.tree.expected | {"model": reference.rebuilt(life.model.expected, lambda v: v)}
     for place in reference.places(expected["model"], ("model",)):

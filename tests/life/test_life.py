@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import cellax as cx
-from life import living
+from cellax.core.opaque import attributes
+from life import features, living
 
 QUICK = 8
 LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
@@ -25,6 +26,34 @@ def test_a_failure_tells_the_history(monkeypatch):
     others = {*living.OPERATIONS, "stack", "stack of stacks"} - {"write"}
     with pytest.raises(AssertionError, match=r"(?s)run\(0, .*\nwrite\n.*the value of model\."):
         living.run(0, without=others)
+
+
+# What to patch, with what, the one operation that should show it, and what the failure says.
+UNDONE = {
+    "a write in replace is lost": (
+        "cellax.trees.stack._was_written",
+        lambda *_: False,
+        "replace by a write",
+        "the value of model",
+    ),
+    "a pickle forgets that it is a snapshot": (
+        "cellax.core.opaque.Composite.__getstate__",
+        attributes,
+        "read",
+        "missing and surplus leaves",
+    ),
+}
+SLOW = {*living.MESHES, *features.FOLLOWERS, "stack of stacks"} - {"no mesh"}
+
+
+@pytest.mark.parametrize(("target", "wrong", "operation", "text"), UNDONE.values(), ids=UNDONE)
+def test_the_search_finds_a_mend_that_is_undone(target, wrong, operation, text, monkeypatch):
+    without = SLOW | living.OPERATIONS.keys() - {operation}
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match=text):
+        patch.setattr(target, wrong)
+        for seed in range(30):
+            living.run(seed, without)
+    living.run(seed, without)
 
 
 def test_only_known_names_can_be_left_out():

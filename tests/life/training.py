@@ -21,10 +21,8 @@ class Optimizer(dict):
             for place in params
             for name, index in (place.rows() if unstack else {place.path: ()}).items()
         }
-        self.update_fn = jax.jit(tx.update)
-        with jax.set_mesh(None):
-            state = jax.device_get(tx.init(self.shown(lambda variable: variable.value)))
-        leaves, self.structure = jax.tree.flatten_with_path(state)
+        self.init_fn, self.update_fn = tx.init, jax.jit(tx.update)
+        leaves, self.structure = jax.tree.flatten_with_path(self.first_state())
         self.leaders = {}
         for keys, leaf in leaves:
             slot = Variable("slot", np.asarray(leaf))
@@ -33,6 +31,17 @@ class Optimizer(dict):
             if name in self.rows:
                 self.leaders[slot] = self.rows[name][0]
                 follow(slot, self.leaders[slot])
+
+    def first_state(self):
+        with jax.set_mesh(None):
+            return jax.device_get(self.init_fn(self.shown(lambda variable: variable.value)))
+
+    def reset(self):
+        for (path, slot), value in zip(
+            self.items(), jax.tree.leaves(self.first_state()), strict=True
+        ):
+            if "hyperparams" not in path.split("."):
+                slot.value = np.asarray(value, slot.value.dtype)
 
     def shown(self, array_of):
         return {name: array_of(variable)[index] for name, (variable, index) in self.rows.items()}
@@ -82,6 +91,21 @@ class SlowCopy(dict):
             slot.value = new
         if self.every > 1:
             self["_phase"].value = np.asarray((phase + 1) % self.every)
+
+
+class Views(dict):
+    """Views and rows that are kept beside the model. They list nothing, so it has no items."""
+
+    def __init__(self, source, dtype, rows):
+        """`rows` has an index for the names of some outermost stacks."""
+        self.source, self.leaders = rebuilt(source, lambda variable: variable), {}
+        self.dtype, self.rows = dtype, rows
+
+    def shown(self, variable):
+        return variable.value.astype(self.dtype) if variable.kind == "Param" else variable.value
+
+    def step(self, grads):
+        """They show the model's variables, so they have nothing to update."""
 
 
 def follow(slot, leader):

@@ -11,12 +11,13 @@ from oracle.reference import is_block, transform_of
 OUTERMOST = {"eager": 3, "jit": 3, "jax.jit": 3, "grad": 3, "microbatch": 1}
 # How often each block is drawn, where it may stand.
 BLOCKS = {
-    **dict.fromkeys([*reference.WRAPPERS, "scan", "scan of a stack", "lax.scan"], 2),
+    **dict.fromkeys([*reference.WRAPPERS, "scan", *reference.SCANS_OF_MEMBERS, "lax.scan"], 2),
     **dict.fromkeys(["lax.while", "while on a cell"], 1),
     **dict.fromkeys(["atomic", "lax.cond"], 4),
     **dict.fromkeys([*reference.DERIVATIVES, *reference.UNUSED, *reference.MAPS], 1),
     **dict.fromkeys(["vmap", "vmap of a stack", "grad", "jax.grad", "microbatch"], 2),
     **dict.fromkeys(["shard_map", "shard_map of a stack"], 8),
+    **{f"shard_map{rows}": 4 for rows in reference.OF_ROWS},
     "shard_map of replicas": 4,
 }
 # The other blocks ignore their option. It is 0 there, so that equal programs look equal.
@@ -69,7 +70,7 @@ class Place(NamedTuple):
         return [transform_of(kind) for kind in inwards][::-1]
 
     def devices_differ(self):
-        return "shard_map" in self.around or "shard_map of a stack" in self.around
+        return "shard_map" in self.transforms() and "shard_map of replicas" not in self.around
 
     def allows_block(self, kind, option):
         is_while = kind in ("lax.while", "while on a cell")
@@ -97,6 +98,8 @@ class Place(NamedTuple):
         return True
 
     def allows_access(self, kind, name="rng", index=None):
+        if name == "own" and index in reference.ROW_INDICES:
+            return False
         # JAX has no forward `custom_vjp`, and its two modes differ on a read out of range.
         is_forward = self.derivatives() & {*reference.FORWARD, "hessian"}
         if is_forward and (kind == "custom_vjp" or (index == "outside" and name in DIFFERENTIABLE)):
@@ -108,7 +111,9 @@ class Place(NamedTuple):
         if kind == "spoil":
             return name in self.writable
         in_map = not self.careless and any(kind in reference.MERGING_MAPS for kind in self.around)
-        only_adds = index == "repeated" or (name == "total" and in_map)
+        if name == "mean" and index in reference.ROW_INDICES and "computed" in index:
+            return "mean" in self.writable and set(self.around).isdisjoint(reference.MERGING_MAPS)
+        only_adds = index in ("repeated", "repeated members") or (name == "total" and in_map)
         return name in self.writable and (kind == "add" or not only_adds)
 
     def allows(self, program):
@@ -190,11 +195,13 @@ def _block(rng, place, nesting):
 
 def _access(rng, place):
     rules = reference.RULES if place.derivatives() else []  # Elsewhere a rule is not used.
+    indices = [*reference.INDICES, *reference.ROW_INDICES]
     while True:
-        kind = rng.choice(["draw", "get", *reference.WRITES, *rules])
+        kind = rng.choice(["draw", "get", *reference.WRITES, *rules, rng.choice(reference.VIEWS)])
+        names = [*reference.SHARED, "own", *["param"] * 12 * (kind in reference.VIEWS)]
         # The kind is kept for some tries, as in a map most cells cannot be written.
         for _ in range(8):
-            name, index = rng.choice([*reference.SHARED, "own"]), rng.choice([*reference.INDICES])
+            name, index = rng.choice(names), rng.choice(indices)
             access = (kind,) if kind == "draw" else (kind, name, index)
             if place.allows_access(*access):
                 return access

@@ -4,6 +4,7 @@ A program is a list of statements, each of which takes a vector of 3 to another.
 `("draw",)`, `("spoil", cell)`, `(access, cell, index)` or `(block, option, program)`.
 
 The cell "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell".
+The shared cells are those of one more stack, so an index may also choose rows of that.
 """
 
 import copy
@@ -17,14 +18,20 @@ SHAPE, MEMBERS, DEPTH = (3, 2), 3, 4
 STATES = ["state", "kept", "total", "mean"]
 SHARED = ["param", "cell", *STATES]
 RULES = ["custom_jvp", "custom_vjp"]  # A read, whose value goes to a function with such a rule.
-READS, WRITES = ["get", *RULES], ["set", "add", "swap"]
+VIEWS = ["stopped", "narrowed"]  # A read through a view, which changes only that of "param".
+READS, WRITES = ["get", *RULES, *VIEWS], ["set", "add", "swap"]
 WRAPPERS = ["jit", "jax.jit", "checkpoint", "jax.checkpoint"]
+OF_ROWS = [" of rows of a stack", " of computed rows of a stack"]
 MERGING_MAPS = [
-    transform + members
-    for transform in ["vmap", "smap", "smap to a sum", "smap to a mean", "shard_map"]
-    for members in ["", " of a stack"]
+    *(
+        transform + members
+        for transform in ["vmap", "smap", "smap to a sum", "smap to a mean", "shard_map"]
+        for members in ["", " of a stack"]
+    ),
+    *(transform + rows for transform in ["vmap", "smap", "shard_map"] for rows in OF_ROWS),
 ]
-MAPS = [*MERGING_MAPS, "lmap", "lmap of a stack", "jax.vmap"]
+MAPS = [*MERGING_MAPS, "jax.vmap", *(f"lmap{members}" for members in ["", " of a stack", *OF_ROWS])]
+SCANS_OF_MEMBERS = [f"scan{members}" for members in [" of a stack", *OF_ROWS]]
 FORWARD = ["jvp", "jacfwd"]
 DERIVATIVES = [*FORWARD, "grad", "jax.grad", "microbatch", "vjp", "jacrev", "hessian"]
 # Differences of differences are rough, so within one derivative only the value of another is used.
@@ -44,6 +51,16 @@ INDICES = {
     "empty": slice(0, 0),
     "outside": np.array([5]),
     "computed": np.array(0),  # Stands for a row that depends on the vector.
+}
+# What chooses rows of the stack, and then an index into the cell there.
+ROW_INDICES = {
+    "member": (-2, ...),
+    "entry of a member": (2, 1),
+    "column of a run": (slice(None, 0, -1), (..., 0)),
+    "repeated members": ([1, 1], ...),
+    "computed member": (np.array(0), ...),
+    "positions of a computed member": (np.array(0), np.array([1])),
+    "one of computed members": (np.array([0, 2]), 0),
 }
 THRESHOLD = 0.123
 DIRECTION = np.array([0.5, -1.0, 0.25])  # The tangent or cotangent.
@@ -182,24 +199,48 @@ def is_refused(program):
     return False
 
 
+def indices_of(index_name, shift):
+    """An index, and one into its result. A computed one moves by `shift`, or its first row does."""
+    first, second = ROW_INDICES.get(index_name) or (INDICES[index_name], ...)
+    return first + shift * (first == 0) if "computed" in index_name else first, second
+
+
+def members_of(kind, shift):
+    """The members that a block runs over. Only a `shard_map` needs them all."""
+    if " rows " not in kind:
+        return list(range(MEMBERS))
+    rows = [2, shift, 1 - shift] if "computed" in kind else [2, 1, 0]
+    return rows if transform_of(kind) == "shard_map" else rows[:2]
+
+
+def _shift(world, x):
+    return int(world.constant(x[0] > THRESHOLD))
+
+
 def _access(kind, world, x, name, index_name):
     cell = world.cells[world.own if name == "own" else name]
-    index = INDICES[index_name]
-    if index_name == "computed":
-        index = int(world.constant(x[0] > THRESHOLD))
     # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
-    old = world.constant(cell[-1:].copy()) if index_name == "outside" else np.array(cell[index])
+    if index_name == "outside":
+        old = world.constant(cell[-1:].copy())
+    else:
+        first, second = indices_of(index_name, _shift(world, x))
+        index = tuple(axis[first][second] for axis in np.indices(SHAPE))
+        old = np.array(cell[index])
+    if kind == "stopped" and name == "param":
+        old = world.constant(old)
+    if kind == "narrowed" and name == "param":
+        old = old + world.constant(old.astype(np.float32) - old)
     if kind in WRITES and index_name != "outside":
         value = np.cos(x[1]) * ramp(old.shape)
         value = world.constant(value) if name in STATES else value
         if kind == "add":
-            np.add.at(cell, np.index_exp[index], value)
+            np.add.at(cell, index, value)
         else:
             cell[index] = value
     seen = x + (old * ramp(old.shape)).sum()
     if kind in RULES:  # The value of the sine, with the derivatives of the cosine.
         return world.constant(np.sin(seen) - np.cos(seen)) + np.cos(seen)
-    return np.sin(seen) if kind in ("get", "swap") else x
+    return np.sin(seen) if kind in ("get", "swap", *VIEWS) else x
 
 
 def _spoil(kind, world, x, name):
@@ -225,7 +266,7 @@ def _loop(kind, world, x, option, body):
 
 
 def _over_members(kind, world, x, option, body):
-    for number in range(MEMBERS)[:: -1 if option == 1 else 1]:
+    for number in members_of(kind, _shift(world, x))[:: -1 if option == 1 else 1]:
         x = world.as_member(number, body, x)
     return x
 
@@ -261,13 +302,16 @@ def _microbatch(kind, world, x, option, body):
 
 
 def _map(kind, world, x, option, body):
-    def member(world, number):
-        row = ROWS[number] * x
-        return world.as_member(number, body, row) if "stack" in kind else run(body, world, row)
+    numbers = members_of(kind, _shift(world, x))
+    weights = ramp((len(numbers),))
+
+    def member(world, i):
+        row = ROWS[i] * x
+        return world.as_member(numbers[i], body, row) if "stack" in kind else run(body, world, row)
 
     if kind.startswith("lmap"):
-        return ramp((MEMBERS,)) @ np.array([member(world, i) for i in range(MEMBERS)])
-    worlds = [world.fork() for _ in range(MEMBERS)]
+        return weights @ np.array([member(world, i) for i in range(len(numbers))])
+    worlds = [world.fork() for _ in numbers]
     if ("draw", "rng") in writes(body):
         world.key, fresh = next_key(world.key, 0), next_key(world.key, 1)
         for i, own in enumerate(worlds):
@@ -275,11 +319,11 @@ def _map(kind, world, x, option, body):
     results = [member(own, i) for i, own in enumerate(worlds)]
     world.cells["total"] += sum(own.cells["total"] - world.cells["total"] for own in worlds)
     world.cells["mean"] = np.mean([own.cells["mean"] for own in worlds], 0)
-    for i, own in enumerate(worlds) if "stack" in kind else ():
+    for i, own in zip(numbers, worlds, strict=True) if "stack" in kind else ():
         world.cells[world.stacks_open, i] = own.cells[world.stacks_open, i]
     if "to a" in kind:
         return np.sum(results, 0) if "sum" in kind else np.mean(results, 0)
-    return ramp((MEMBERS,)) @ np.array(results)
+    return weights @ np.array(results)
 
 
 STATEMENTS = {
@@ -289,7 +333,7 @@ STATEMENTS = {
     **dict.fromkeys([*DERIVATIVES, *UNUSED], _derivative),
     **dict.fromkeys(["microbatch", "microbatch unused"], _microbatch),
     **dict.fromkeys(MAPS, _map),
-    "scan of a stack": _over_members,
+    **dict.fromkeys(SCANS_OF_MEMBERS, _over_members),
     "spoil": _spoil,
     "draw": _draw,
     "lax.cond": _cond,

@@ -1,6 +1,7 @@
 """Runs a random program on cellax, and compares the outcome with the reference's."""
 
 import contextlib
+import copy
 import functools
 
 import jax
@@ -12,7 +13,7 @@ from jax.extend.random import define_prng_impl
 import cellax as cx
 from cellax.core.refs import SharedWriteError
 from oracle import reference, stepping
-from oracle.reference import DIRECTION, INDICES, MEMBERS, THRESHOLD, ramp, scrambled
+from oracle.reference import DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
 # The outermost gradients, with respect to cells, by their place in `reference.BATCHES`.
@@ -24,6 +25,7 @@ WRAPPERS = {
     "jax.checkpoint": jax.checkpoint,
 }
 OPTIONS = {"kept": {"rollback": False}, "total": {"merge": "sum"}, "mean": {"merge": "mean"}}
+VIEWS = {"stopped": {"stop_gradient": True}, "narrowed": {"dtype": jnp.float32}}
 TOY_KEYS = define_prng_impl(
     key_shape=(1,),
     seed=lambda seed: jnp.uint32(seed)[None],
@@ -33,17 +35,25 @@ TOY_KEYS = define_prng_impl(
 )
 
 
+@functools.cache
+def first_stacks():
+    """The stack of the shared cells, then one for each depth. To copy is quicker than to stack."""
+    first, kinds = reference.World().cells, {"param": cx.Param, "cell": cx.Cell}
+
+    def row(name, i):
+        return kinds.get(name, cx.State)(first[name][i], **OPTIONS.get(name, {}))
+
+    shared = cx.Stack.of({name: row(name, i) for name in reference.SHARED} for i in range(MEMBERS))
+    return shared, *(
+        cx.Stack.of(cx.Cell(first[level, i]) for i in range(MEMBERS))
+        for level in range(reference.DEPTH)
+    )
+
+
 class Runner:
     def __init__(self):
-        first, kinds = reference.World().cells, {"param": cx.Param, "cell": cx.Cell}
-        self.cells = {
-            name: kinds.get(name, cx.State)(first[name], **OPTIONS.get(name, {}))
-            for name in reference.SHARED
-        }
-        self.stacks = [
-            cx.Stack.of(cx.Cell(first[level, i]) for i in range(MEMBERS))
-            for level in range(reference.DEPTH)
-        ]
+        self.shared, *self.stacks = copy.deepcopy(first_stacks())
+        self.cells = cx.cells(self.shared)
         self.rng = cx.Rng(jax.random.key(1, impl=TOY_KEYS))
 
     def state(self):
@@ -71,13 +81,27 @@ class Runner:
             elif kind == "spoil":
                 self.cells[details[0]][-1] = jnp.inf
             elif kind in (*reference.READS, *reference.WRITES):
-                cells = self.cells | {"own": members[-1] if members else self.cells["cell"]}
-                x = access(kind, cells[details[0]], details[1], x)
+                own = members[-1] if members else self.cells["cell"]
+                x = access(kind, *self.target(kind, *details, own, x), details[1], x)
             else:
                 f = functools.partial(self.run, details[1], members)
-                stack = self.stacks[len(members)] if kind.endswith("stack") else None
-                x = self.block(kind.removesuffix(" of a stack"), details[0], f, x, stack)
+                stack = None
+                if kind.endswith("stack"):
+                    stack = rows_of(self.stacks[len(members)], kind, x)
+                    kind = kind.partition(" of ")[0]
+                x = self.block(kind, details[0], f, x, stack)
         return x
+
+    def target(self, kind, name, index_name, own, x):
+        """The cell that an access goes to, and the index into it."""
+        view = functools.partial(cx.view, **VIEWS[kind]) if kind in VIEWS else lambda tree: tree
+        is_computed = "computed" in index_name
+        first, second = reference.indices_of(index_name, shift(x) if is_computed else 0)
+        if index_name not in ROW_INDICES:
+            return view(own if name == "own" else self.cells[name]), first
+        # A view of rows, or rows of a view.
+        rows = view(self.shared[first]) if second is ... else view(self.shared)[first]
+        return getattr(rows, name) if isinstance(rows, cx.Stack) else rows[name], second
 
     def block(self, kind, option, f, x, stack):
         def step(x, member):
@@ -105,6 +129,16 @@ class Runner:
             y, slope = derivative(reference.transform_of(kind), option, f, x)
             return y if kind.endswith("unused") else y + 0.1 * slope
         return mapped(kind, option, f, x, stack)
+
+
+def shift(x):
+    return (x[0] > THRESHOLD).astype(int)
+
+
+def rows_of(stack, kind, x):
+    if "computed" in kind:
+        return stack[reference.members_of(kind, shift(x))]
+    return stack[::-1][: len(reference.members_of(kind, 0))] if " rows " in kind else stack
 
 
 def derivative(kind, option, f, x):
@@ -157,13 +191,14 @@ def in_microbatches(f, option, wrt=None):
 def mapped(kind, option, f, x, stack):
     if kind == "shard_map of replicas":
         return cx.shard_map(f, in_specs=jax.P(), out_specs=jax.P())(x)
-    rows = reference.ROWS[:MEMBERS, None] * x[None]
+    count = MEMBERS if stack is None else len(stack)
+    rows = reference.ROWS[:count, None] * x[None]
     if kind.startswith("smap"):
         reduce = {"smap": None, "smap to a sum": "sum", "smap to a mean": "mean"}[kind]
         out = cx.smap(f, batch_size=1 + option, remat=option == 1, reduce=reduce)(rows, stack)
-        return out if reduce else ramp((MEMBERS,)) @ out
+        return out if reduce else ramp((count,)) @ out
     mapper = {"vmap": cx.vmap, "jax.vmap": jax.vmap, "lmap": cx.lmap, "shard_map": on_devices}[kind]
-    return ramp((MEMBERS,)) @ mapper(f)(rows, stack)
+    return ramp((count,)) @ mapper(f)(rows, stack)
 
 
 def on_devices(f):
@@ -186,16 +221,17 @@ def sine_with_vjp(x):
 
 sine_with_jvp.defjvp(lambda xs, ts: (sine_with_jvp(xs[0]), -jnp.sin(xs[0]) * ts[0]))
 sine_with_vjp.defvjp(lambda x: (sine_with_vjp(x), x), lambda x, g: (-jnp.sin(x) * g,))
-SINES = {"get": jnp.sin, "custom_jvp": sine_with_jvp, "custom_vjp": sine_with_vjp}
+SINES = {"custom_jvp": sine_with_jvp, "custom_vjp": sine_with_vjp}
 
 
-def access(kind, cell, index_name, x):
-    index = (x[0] > THRESHOLD).astype(int) if index_name == "computed" else INDICES[index_name]
-    weights = ramp(
-        np.zeros(reference.SHAPE)[[0] if index_name == "outside" else INDICES[index_name]].shape
-    )
+def access(kind, cell, index, index_name, x):
+    first, second = ([0], ...) if index_name == "outside" else reference.indices_of(index_name, 0)
+    weights = ramp(np.zeros(reference.SHAPE)[first][second].shape)
     if kind in reference.READS:
-        return SINES[kind](x + (cell[index] * weights).sum())
+        old = cell[index]
+        # Its rounding is within the tolerance, so only the dtype tells of a narrowed read.
+        assert (old.dtype == np.float32) == (kind == "narrowed" and isinstance(cell, cx.Param))
+        return SINES.get(kind, jnp.sin)(x + (old * weights).sum())
     value = jnp.cos(x[1]) * weights
     if kind == "swap":
         return jnp.sin(x + (cell.swap(value, index) * weights).sum())
@@ -209,6 +245,7 @@ def check(outer, program, compiled=True):
 
     Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
     """
+    first_stacks()  # Outside any mesh.
     with _mesh_for(program):
         runner, world = Runner(), reference.World()
         f, x = functools.partial(runner.run, program, ()), cx.Param(START)

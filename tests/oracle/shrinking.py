@@ -29,8 +29,10 @@ def _replacements(statement):
     if is_block(statement):
         kind, option, body = statement
         yield body
-        if kind.endswith(" of a stack"):
-            yield [(kind.removesuffix(" of a stack"), option, body)]
+        if kind.endswith("stack"):
+            yield [(kind.partition(" of ")[0], option, body)]
+        if " rows " in kind:
+            yield [(kind.partition(" of ")[0] + " of a stack", option, body)]
         if option:
             yield [(kind, 0, body)]
         for simpler in _simpler_programs(body):

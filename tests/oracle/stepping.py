@@ -103,6 +103,7 @@ RULES = {
     "eval_jaxpr": _closed_call,
     "custom_jvp_call": _closed_call,
     "custom_vjp_call": _closed_call,
+    "custom_vmap_call": lambda eqn, operands: evaluate(eqn.params["call"], operands),
     "call_hi_primitive": _high_level,
     "cond": lambda eqn, operands: evaluate(eqn.params["branches"][int(operands[0])], operands[1:]),
     "while": _while,
