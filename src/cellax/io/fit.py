@@ -11,6 +11,7 @@ from cellax.core import numerics
 from cellax.core.cell import Cell
 from cellax.core.types import DType
 from cellax.core.warning import warn
+from cellax.io.casting import as_dtype
 from cellax.io.sources import Part, Source, read_each
 
 
@@ -70,15 +71,6 @@ def warn_of_overflow(found: dict[str, Cell], sources: dict[str, Source]) -> None
             f"'{name}' holds values that overflow in '{path}', which is {found[path].dtype}. "
             "Give that cell a wider dtype."
         )
-
-
-def as_dtype(value: np.ndarray, dtype: DType) -> np.ndarray:
-    if value.dtype == dtype:
-        return value
-    if not np.can_cast(value.dtype, dtype, "unsafe"):  # Some narrow dtypes lack a direct way.
-        value = value.astype(np.float32)
-    with np.errstate(all="ignore"):  # Ranges are checked before the first write.
-        return value.astype(dtype)
 
 
 def _wrong_types(path: str, cell: Cell, sources: list[Source], cast: bool) -> Iterator[str]:

@@ -7,16 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import refs
+from cellax.core import placement, refs
 from cellax.core.cell import Cell
 from cellax.core.checks import check_flag
 from cellax.core.kinds import Rng
+from cellax.core.pending import is_pending
 from cellax.core.protocol import ref_of, source_of
 from cellax.core.types import PyTree
 from cellax.core.view import View
 from cellax.io.arguments import check_convert, check_rename, local_path
+from cellax.io.casting import as_dtype
 from cellax.io.convert import Convert, Rename, new_names
-from cellax.io.fit import as_dtype, broken_ties, misfits, warn_of_overflow
+from cellax.io.fit import broken_ties, misfits, warn_of_overflow
 from cellax.io.names import Pairing
 from cellax.io.reading import open_files
 from cellax.io.save import cells_for_file
@@ -126,6 +128,11 @@ def _settle_views(
 
 def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Cell, View]) -> None:
     pending = dict(sources)
+    casts = {
+        path: found[path].dtype
+        for path, source in sources.items()
+        if source.encoding.note is None and found[path] not in narrowed
+    }
 
     def write(path: str, stored: np.ndarray) -> None:
         cell, value = found[path], sources[path].encoding.decode(stored)
@@ -138,7 +145,7 @@ def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Ce
         for file in dict.fromkeys(files):
             file.check_unchanged()
         try:
-            read_each(sources, write)
+            read_each(sources, write, casts)
         except Exception as error:
             error.add_note(
                 f"This happened after {len(sources) - len(pending)} of {len(sources)} cells were "
@@ -149,8 +156,14 @@ def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Ce
 
 def _put(cell: Cell, value: np.ndarray | jax.Array) -> None:
     """Straight to the cell's devices, and done before the next array is read."""
-    put_all({cell: value})  # type: ignore[dict-item]
-    refs.held(ref_of(cell)).block_until_ready()
+    ref = ref_of(cell)
+    if is_pending(ref) and source_of(cell) is cell and isinstance(value, np.ndarray):
+        # Nobody else holds the buffer, so on a CPU it becomes the cell's, with no copy to compile.
+        with placement.keeping(value.dtype):
+            refs.adopt([ref], [placement.place(value, ref.sharding)], is_loading=True)
+    else:
+        put_all({cell: value})  # type: ignore[dict-item]
+    refs.held(ref).block_until_ready()
 
 
 def _how_to_skip(names: list[str], rename: Rename | None) -> str:

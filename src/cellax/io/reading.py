@@ -13,10 +13,12 @@ import numpy as np
 import safetensors
 
 from cellax.io.arguments import check_regular
+from cellax.io.casting import cast_into
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
 
 # An open file can be read even after it is replaced, but a process may have as few as 256 open.
 MOST_KEPT_OPEN = 64
+_CAST_AT_ONCE = 2**17  # Entries, few enough to stay in the processor's cache.
 
 
 class File:
@@ -68,12 +70,23 @@ class Stored:
         return dataclasses.replace(self, offset=self.offset + rows * inner.nbytes, encoding=inner)
 
     def read_into(self, array: np.ndarray) -> None:
-        # Not by the library's memory map, whose pages would count against the process.
-        raw: Any = array.reshape(-1).view(np.uint8)
+        """Fills a contiguous array, with a cast if it has another dtype than the file."""
+        flat, dtype = array.reshape(-1), DTYPES[self.encoding.code]
         with self.file.reading() as stream:
             stream.seek(self.offset)
-            if stream.readinto(raw) != raw.size:  # type: ignore[attr-defined]
-                raise self.file.changed()
+            if flat.dtype == dtype:
+                self._read_next(stream, flat)
+                return
+            scratch = np.empty(min(flat.size, _CAST_AT_ONCE), dtype)
+            for start in range(0, flat.size, _CAST_AT_ONCE):
+                piece = scratch[: flat.size - start]
+                self._read_next(stream, piece)
+                cast_into(flat[start : start + piece.size], piece)
+
+    def _read_next(self, stream: BinaryIO, flat: np.ndarray) -> None:
+        # Not by the library's memory map, whose pages would count against the process.
+        if stream.readinto(flat.view(np.uint8)) != flat.nbytes:  # type: ignore[attr-defined]
+            raise self.file.changed()
 
     def read(self) -> np.ndarray:
         array = np.empty(self.encoding.shape, DTYPES[self.encoding.code])

@@ -9,6 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from cellax.core import numerics
+from cellax.core.types import DType, Shape
+from cellax.io.casting import cast_into
 from cellax.io.convert import Conversion, Convert, check_distinct
 from cellax.io.format import DTYPES, Encoding
 from cellax.io.reading import Stored
@@ -68,10 +70,15 @@ def origin_of(part: Part) -> Stored:
     return part.origin if isinstance(part, Converted) else part
 
 
-def read_each(sources: Mapping[Key, Source], use: Callable[[Key, np.ndarray], None]) -> None:
-    """Hands `use` each source as it lies in a file, and frees it before the next is read.
+def read_each(
+    sources: Mapping[Key, Source],
+    use: Callable[[Key, np.ndarray], None],
+    casts: Mapping[Key, DType] | None = None,
+) -> None:
+    """Hands `use` each source as it lies in a file, in a buffer that nobody else holds.
 
     They come in order, except that those which need one call of `convert` are filled together.
+    Those in `casts`, whose encodings have no note, are cast as they are read.
     """
     wanted = collections.defaultdict(list)
     for key, source in sources.items():
@@ -84,13 +91,14 @@ def read_each(sources: Mapping[Key, Source], use: Callable[[Key, np.ndarray], No
         results: dict[str, np.ndarray] = {}
         for key, row, part in places:
             if key not in buffers:
-                buffers[key] = _empty_rows(len(sources[key].parts), part.encoding)
+                dtype = (casts or {}).get(key, DTYPES[part.encoding.code])
+                buffers[key] = _aligned((len(sources[key].parts), *part.encoding.shape), dtype)
             target = buffers[key][row, ...]
             if isinstance(part, Stored):
                 part.read_into(target)
             else:
                 results = results or part.conversion.again(part.origin.read())
-                part.encoding.decode(target)[...] = results[part.name][part.index]
+                cast_into(part.encoding.decode(target), results[part.name][part.index])
 
     for places in wanted.values():
         fill(places)
@@ -112,8 +120,7 @@ def _results(array: Stored, convert: Convert | None) -> list[Part]:
     ]
 
 
-def _empty_rows(count: int, encoding: Encoding) -> np.ndarray:
-    shape, dtype = (count, *encoding.shape), DTYPES[encoding.code]
+def _aligned(shape: Shape, dtype: DType) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
