@@ -4,7 +4,7 @@ VENV ?= .venv
 SOAK ?= 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint docs bench check-llm bench-llm torch-numbers
+.PHONY: demo test soak lint docs bench check-llm check-gpt2 check-resnet bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -27,12 +27,15 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# These two download a model, and install PyTorch.
+# These download a model, and install PyTorch.
 check-llm: $(VENV)/.llm
 	$(BIN)/python benchmarks/llm.py check
 
+check-gpt2: $(VENV)/.llm
+	$(BIN)/python benchmarks/llm.py gpt2
+
 bench-llm: $(VENV)/.llm
-	$(BIN)/python benchmarks/llm.py
+	$(BIN)/python benchmarks/llm.py $(ARGS)
 
 # Installs PyTorch, and writes anew the numbers that `make test` holds the layers to.
 torch-numbers: $(VENV)/.torch

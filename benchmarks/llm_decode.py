@@ -1,51 +1,20 @@
-"""SmolLM2 against `transformers` on PyTorch and against pure JAX, in float32. It needs a download.
-
-python benchmarks/llm.py check    # only that logits and greedy tokens agree
-"""
+"""SmolLM2's decoding in float32, against `transformers` and against pure JAX."""
 
 import functools
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-import transformers
-from table import HEADER, setting
+from llama import Config, Decoder, attend, rotate
+from llm_check import COUNT, check_published, published, their_tokens
+from table import HEADER
 from timing import race
-from tokenizers import Tokenizer
 
 import cellax as cx
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-from finetune_llm import MODEL, model_folder
-from llama import Config, Decoder, Llama, attend, rotate
-
-PROMPT, COUNT, CACHE = "The three laws of motion were first stated by", 32, 4096
-
-
-def their_tokens(theirs: Any, prompt: list[int]) -> list[int]:
-    """The bare greedy loop, which is quicker than `generate`."""
-    tokens, cache, last = [], None, torch.tensor([prompt])
-    with torch.inference_mode():
-        for _ in range(COUNT):
-            result = theirs(last, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache, last = result.past_key_values, result.logits.argmax(-1)
-            tokens.append(int(last))
-    return tokens
-
-
-def check(ours: Llama, theirs: Any, prompt: list[int]) -> None:
-    tokens = Decoder(ours, 64).generate(prompt, COUNT)
-    np.testing.assert_array_equal(tokens, their_tokens(theirs, prompt))
-    with torch.inference_mode():
-        expected = theirs(torch.tensor([prompt + tokens])).logits[0].numpy()
-    logits = cx.jit(ours)(jnp.array(prompt + tokens))
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
-    print(f"{COUNT} greedy tokens agree, and logits to {np.abs(logits - expected).max():.1e}")
+CACHE = 4096
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -90,7 +59,9 @@ def by_hand(decoder: Decoder) -> Callable[[jax.Array], jax.Array]:
     return feed
 
 
-def speed(ours: Llama, theirs: Any, prompt: list[int]) -> bool:
+def run() -> bool:
+    ours, theirs, prompt = published()
+    check_published(ours, theirs, prompt)
     short, long = Decoder(ours, 64), Decoder(ours, CACHE)
     runs = {
         "cellax": lambda: short.generate(prompt, COUNT),
@@ -110,16 +81,3 @@ def speed(ours: Llama, theirs: Any, prompt: list[int]) -> bool:
     ]
     print(HEADER, *rows, sep="\n")
     return not any(row.missed for row in rows)
-
-
-if __name__ == "__main__":
-    print(setting(["jax", "transformers", "torch"]))
-    folder = model_folder(MODEL)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    case = (
-        Llama.from_folder(folder),
-        reference,
-        Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids,
-    )
-    check(*case)
-    sys.exit(sys.argv[1:] != ["check"] and not speed(*case))

@@ -1,19 +1,21 @@
 """Fine-tunes SmolLM2 on a text file, whole or with low-rank adapters, and saves the result.
 
-python examples/finetune_llm.py my_text.txt --rank 8
+python examples/finetune_llm.py my_text.txt --rank 8 --export my_model
 """
 
 import argparse
 import itertools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import chardet
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from huggingface_hub import snapshot_download
-from llama import Decoder, Llama
+from llama import COMPANIONS, Decoder, Llama
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -22,6 +24,7 @@ import cellax as cx
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Left to choose among all code pages, chardet takes some English texts for other languages.
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ADAPTED = ["layers.self_attn.q_proj", "layers.self_attn.v_proj"]
 
 
 class Adapted(cx.Module):
@@ -38,13 +41,25 @@ class Adapted(cx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.base(x) + self.lora_up(self.lora_down(x))
 
+    def merged(self) -> cx.nn.Linear:
+        change = jnp.dot(self.lora_up.weight[...], self.lora_down.weight[...], precision="highest")
+        return cx.replace(self.base, "weight", lambda weight: cx.Param(weight[...] + change))
+
 
 class Trainer(cx.Module):
-    def __init__(self, model: Llama, rank: int, rate: float, microbatch: int, seed: int) -> None:
-        rng = cx.Rng(seed)
-        for name in ("q_proj", "v_proj") if rank else ():
-            model = cx.replace(model, f"layers.self_attn.{name}", lambda x: Adapted(x, rank, rng))
-        self.model, self.microbatch = model, microbatch
+    def __init__(
+        self,
+        model: Llama,
+        rank: int,
+        rate: float,
+        microbatch: int,
+        seed: int,
+        dtype: str = "float32",
+    ) -> None:
+        rng, self.adapted = cx.Rng(seed), ADAPTED if rank else []
+        for path in self.adapted:
+            model = cx.replace(model, path, lambda layer: Adapted(layer, rank, rng))
+        self.model, self.microbatch, self.dtype = model, microbatch, dtype
         params = cx.cells({"model": model}, cx.Param)
         self.trained = {path: p for path, p in params.items() if not rank or "lora_" in path}
         self.opt = cx.Optimizer(
@@ -52,7 +67,8 @@ class Trainer(cx.Module):
         )
 
     def loss(self, tokens: jax.Array) -> jax.Array:
-        logits = cx.vmap(self.model)(tokens[:, :-1])
+        model = cx.view(self.model, dtype=self.dtype)
+        logits = cx.vmap(model)(tokens[:, :-1]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
     @cx.jit
@@ -63,6 +79,13 @@ class Trainer(cx.Module):
     @cx.jit
     def evaluate(self, tokens: jax.Array) -> jax.Array:
         return cx.smap(self.loss, reduce="mean")(tokens[:, None])
+
+    def merged(self) -> Llama:
+        """The model with its adapters added into the weights. The trainer keeps them apart."""
+        model = self.model
+        for path in self.adapted:
+            model = cx.replace(model, path, Adapted.merged)
+        return model
 
 
 def read_text(path: Path) -> str:
@@ -92,8 +115,15 @@ def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
     return rows[:-held_out], rows[-held_out:]
 
 
-def model_folder(name: str) -> Path:
+def make_empty_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} is in use. Give --export a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def model_folder(name: str, more_files: Sequence[str] = ()) -> Path:
     files = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+    files += more_files
     return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
 
 
@@ -112,6 +142,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--prompt", help="what to continue; else the start of the held-out text")
     parser.add_argument("--seed", type=int, default=0, help="for adapters and batches")
     parser.add_argument("--out", type=Path, default="finetuned.safetensors", help="the result")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="for transformers to load")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="to compute in"
+    )
     args = parser.parse_args()
     if min(args.batch, args.microbatch, args.length) < 1 or min(args.rank, args.steps) < 0:
         parser.error("--batch, --microbatch and --length start at 1, and --rank and --steps at 0")
@@ -121,7 +155,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     try:
-        text, folder = read_text(args.text), model_folder(args.model)
+        text = read_text(args.text)
+        if args.export:  # Now, so that a wrong folder costs no training.
+            make_empty_folder(args.export)
+        folder = model_folder(args.model, COMPANIONS if args.export else ())
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
         rows, held_out = split_rows(tokenizer.encode(text).ids, args.length)
         model = Llama.from_folder(folder)
@@ -129,7 +166,7 @@ def main() -> None:
         sys.exit(str(error))
 
     rate = args.rate or (1e-3 if args.rank else 5e-5)
-    trainer = Trainer(model, args.rank, rate, args.microbatch, args.seed)
+    trainer = Trainer(model, args.rank, rate, args.microbatch, args.seed, args.dtype)
     print(f"Held-out loss before: {trainer.evaluate(held_out):.4f}")
     random = np.random.default_rng(args.seed)
     for _ in (bar := tqdm(range(args.steps), unit="step")):
@@ -140,6 +177,9 @@ def main() -> None:
     print(f"Held-out loss after: {trainer.evaluate(held_out):.4f}")
     cx.save(args.out, trainer.trained)
     print(f"Saved the {'adapters' if args.rank else 'weights'} to {args.out}")
+    if args.export:
+        trainer.merged().to_folder(args.export, folder)
+        print(f"Exported the model to {args.export}")
 
     prompt = tokenizer.encode(args.prompt).ids if args.prompt else held_out[0, :8].tolist()
     tokens = Decoder(trainer.model, len(prompt) + 32).generate(prompt, 32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,18 @@ DEFAULTS = {
     "rope_theta": 10_000.0,
     "eos_token_id": 2,
 }
+# The files beside a model's weights and `config.json` that `transformers` reads.
+COMPANIONS = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,15 +142,16 @@ def rotate(x: jax.Array, positions: jax.Array, theta: float, stretch: Any = 1.0)
     half = x.shape[-1] // 2
     angles = jnp.outer(positions, theta ** (-jnp.arange(half) / half) / jnp.array(stretch))[None]
     a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
     """Causal attention, in which several heads of queries share one of keys and values."""
     grouped = q.reshape(len(k), -1, *q.shape[1:])
     scores = jnp.einsum("hgtd,hsd->hgts", grouped, k) / q.shape[-1] ** 0.5
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))  # For the softmax.
     visible = jnp.arange(k.shape[1])[None] <= positions[:, None]
-    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf)).astype(v.dtype)
     return jnp.einsum("hgts,hsd->thgd", weights, v).reshape(len(positions), -1)
 
 
@@ -194,13 +208,25 @@ class Llama(cx.Module):
 
     @staticmethod
     def from_folder(folder: Path) -> "Llama":
-        model = Llama(Config.from_folder(folder), cx.Rng(0))
+        config = Config.from_folder(folder)
+        model = cx.lazy(lambda: Llama(config, cx.Rng(0)))
         whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         # Some files also hold the tied head, which must then equal the embedding.
         tree = {"model": model, "lm_head": model.embed_tokens}
         # The file has `model.layers.0.…` in bfloat16, in which small Adam steps would vanish.
         cx.load(index if index.exists() and not whole.exists() else whole, tree, cast=True)
         return model
+
+    def to_folder(self, folder: Path, source: Path) -> None:
+        """Writes the model for `transformers`, with the tokenizer and settings in `source`."""
+        cx.save(folder / "model.safetensors", {"model": self}, unstack=True)
+        entries = json.loads((source / "config.json").read_bytes())
+        # Else `transformers` would round the weights to the published dtype.
+        entries["dtype"] = entries["torch_dtype"] = self.norm.weight.dtype.name
+        (folder / "config.json").write_text(json.dumps(entries, indent=2) + "\n")
+        for name in COMPANIONS:
+            if (source / name).exists():
+                shutil.copyfile(source / name, folder / name)
 
     def logits(self, x: jax.Array) -> jax.Array:
         return jnp.inner(self.norm(x), self.embed_tokens.weight[...])

@@ -1,4 +1,4 @@
-"""The language-model example, on a tiny random model."""
+"""The language-model examples, on tiny random models."""
 
 import dataclasses
 import fnmatch
@@ -8,11 +8,13 @@ import shutil
 import sys
 
 import finetune_llm
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+from gpt2 import Gpt2
 from llama import Config, Decoder, Llama
 from support import assert_close, documented
 
@@ -22,20 +24,25 @@ RUNS = {"finetune_llm.py": documented("finetune_llm.py")}
 
 CONFIG = Config(16, 16, 24, 2, 4, 2, 1e-5, 100.0, 0)
 TEXT = "a b c d\ne f é\n" * 40
+RELEASED_ADAPTERS = [
+    f"model.layers.self_attn.{layer}_proj.lora_{part}.weight"
+    for layer in "qv"
+    for part in ("down", "up")
+]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Files as they are published: one array for each layer, in bfloat16."""
-    folder, model = tmp_path_factory.mktemp("model"), Llama(CONFIG, cx.Rng(1))
-    parts = {
-        "embed_tokens": model.embed_tokens,
-        "norm": model.norm,
-        "layers": model.layers.unstack(),
-    }
-    arrays = {
-        path: np.asarray(c).astype(jnp.bfloat16) for path, c in cx.cells({"model": parts}).items()
-    }
+    folder, random = tmp_path_factory.mktemp("model"), np.random.default_rng(1)
+    layer = {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
+    layer |= {f"self_attn.{n}_proj": (8 if n in "kv" else 16, 16) for n in "qkvo"}
+    layer |= {"mlp.gate_proj": (24, 16), "mlp.up_proj": (24, 16), "mlp.down_proj": (16, 24)}
+    shapes = {f"layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    weights = {"embed_tokens": random.normal(size=(16, 16))}
+    for name, shape in (shapes | {"norm": (16,)}).items():
+        weights[name] = random.uniform(-0.25, 0.25, shape) + name.endswith("norm")
+    arrays = {f"model.{name}.weight": x.astype(jnp.bfloat16) for name, x in weights.items()}
     safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
     entries = dataclasses.asdict(CONFIG) | {"model_type": "llama", "tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(entries))
@@ -174,27 +181,92 @@ def test_weights_in_several_files_are_fetched_and_loaded(folder, tmp_path, monke
     assert_close(cx.jit(model)(tokens), reference_logits(folder, tokens), 1e-4)
 
 
+def cross_entropy(logits, labels):
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[range(len(labels)), labels])
+
+
 def finetune(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["finetune_llm.py", *map(str, arguments)])
     finetune_llm.main()
 
 
 @pytest.mark.parametrize("rank", [0, 8])
-def test_fine_tuning_lowers_the_held_out_loss_and_saves_that(
+def test_fine_tuning_lowers_the_held_out_loss_and_saves_and_exports_that(
     folder, tmp_path, monkeypatch, capsys, rank
 ):
     monkeypatch.chdir(tmp_path)
     with_adapters, whole = RUNS["finetune_llm.py"]
-    shown, out = with_adapters if rank else whole, "finetuned.safetensors"
+    shown = with_adapters if rank else [*whole, "--export", "my_model"]
     (tmp_path / shown[0]).write_text(TEXT, "utf-16")
     finetune(monkeypatch, *shown, "--model", folder, "--length", 8, "--rate", 0.05)
     said = capsys.readouterr().out
     before, after = map(float, re.findall(r"loss \w+: ([\d.]+)", said))
     assert after < before / 2 and "Sample: " in said
+
     fresh = finetune_llm.Trainer(Llama.from_folder(folder), rank, 0.1, 1, 1)
-    cx.load(out, fresh.trained)
-    held_out = finetune_llm.split_rows(list(range(1, 8)) * 40, 8)[1]
-    assert fresh.evaluate(held_out) == pytest.approx(after, abs=1e-3)
+    assert not rank or list(fresh.trained) == RELEASED_ADAPTERS
+    cx.load("finetuned.safetensors", fresh.trained)
+    (row, *_) = held_out = finetune_llm.split_rows(list(range(1, 8)) * 40, 8)[1]
+    export = tmp_path / "my_model"
+    assert_close(cx.jit(fresh.model)(row), reference_logits(export, row), 1e-3)
+    losses = [cross_entropy(reference_logits(export, row[:-1]), row[1:]) for row in held_out]
+    assert np.mean(losses) == pytest.approx(after, abs=1e-3 if rank else 0.02)
+
+    assert {p.name for p in export.iterdir()} == {p.name for p in folder.iterdir()}
+    assert (export / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
+    ours, theirs = (safetensors.numpy.load_file(f / "model.safetensors") for f in (export, folder))
+    assert ours.keys() == theirs.keys() and {x.dtype.name for x in ours.values()} == {"float32"}
+    ours, theirs = (json.loads((f / "config.json").read_text()) for f in (export, folder))
+    assert ours == theirs | {"dtype": "float32", "torch_dtype": "float32"}
+
+
+def test_in_bfloat16_every_product_is_narrow_and_the_loss_is_not(folder):
+    trainer = finetune_llm.Trainer(Llama.from_folder(folder), 2, 0.1, 1, 1, "bfloat16")
+    program = jax.make_jaxpr(trainer.loss)(np.zeros((1, 4), "int32"))
+    assert set(re.findall(r":(\w+)\[[\d,]*\] = dot_general", str(program))) == {"bf16"}
+    assert program.out_avals[0].dtype == jnp.float32
+
+
+@pytest.mark.parametrize("name", ["", "config.json"])
+def test_an_export_overwrites_nothing(folder, tmp_path, monkeypatch, name):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    with pytest.raises(SystemExit, match="new or an empty folder"):
+        finetune(monkeypatch, tmp_path / "text", "--model", folder, "--export", folder / name)
+
+
+def test_gpt2_loads_from_transposed_and_fused_kernels(tmp_path):
+    shapes = {"wte.weight": (9, 4), "wpe.weight": (5, 4), "h.0.attn.bias": (1, 1, 5, 5)}
+    layers = {"h.0.attn.c_attn": (4, 12), "h.0.attn.c_proj": (4, 4), "h.0.mlp.c_fc": (4, 16)}
+    layers |= {"h.0.mlp.c_proj": (16, 4), "h.0.ln_1": (4,), "h.0.ln_2": (4,), "ln_f": (4,)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    random = np.random.default_rng(0)
+    w = {name: random.normal(size=shape).astype("float32") for name, shape in shapes.items()}
+    safetensors.numpy.save_file(
+        {f"transformer.{n}": w[n] for n in w}, tmp_path / "model.safetensors"
+    )
+    config = {"vocab_size": 9, "n_positions": 5, "n_embd": 4, "n_head": 2, "n_layer": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.0}))
+
+    def dense(x, name):
+        return x @ w[f"h.0.{name}.weight"] + w[f"h.0.{name}.bias"]
+
+    def norm(x, name):
+        x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    tokens = np.array([3, 1, 8, 0, 3])
+    x = w["wte.weight"][tokens].astype(float) + w["wpe.weight"]
+    parts = np.hsplit(dense(norm(x, "h.0.ln_1"), "attn.c_attn"), 6)
+    scores = [np.tril(np.exp(parts[h] @ parts[2 + h].T / 2**0.5)) for h in range(2)]
+    heads = [s / s.sum(1, keepdims=True) @ parts[4 + h] for h, s in enumerate(scores)]
+    x = x + dense(np.hstack(heads), "attn.c_proj")
+    h = dense(norm(x, "h.0.ln_2"), "mlp.c_fc")
+    x = x + dense(h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))), "mlp.c_proj")
+    expected = norm(x, "ln_f") @ w["wte.weight"].T
+    assert_close(cx.jit(Gpt2.from_folder(tmp_path))(tokens), expected, 1e-4)
+    with pytest.raises(ValueError, match="activation_function is 'relu'"):
+        Gpt2(config | {"activation_function": "relu"}, cx.Rng(0))
 
 
 @pytest.mark.parametrize(("ends", "sample"), [(3, "a b"), ([4, 3], "a b"), (None, "a b c d e")])
