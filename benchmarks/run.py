@@ -12,13 +12,14 @@ import growth
 import guards
 import memory
 import percentiles
+import resnet
 import steps
 import table
 import views
 
 ALL = {
     benchmark.__name__: benchmark
-    for module in (steps, eager, percentiles, guards, memory, views, growth)
+    for module in (steps, resnet, eager, percentiles, guards, memory, views, growth)
     for benchmark in module.BENCHMARKS
 }
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]
