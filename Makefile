@@ -34,6 +34,9 @@ check-llm: $(VENV)/.llm
 check-gpt2: $(VENV)/.llm
 	$(BIN)/python benchmarks/llm.py gpt2
 
+check-resnet: $(VENV)/.llm
+	$(BIN)/python benchmarks/check_resnet.py
+
 bench-llm: $(VENV)/.llm
 	$(BIN)/python benchmarks/llm.py $(ARGS)
 

@@ -90,7 +90,9 @@ def in_nnx(net: NnxResNet, x: jax.Array, labels: jax.Array) -> Run:
     """`jit_partial` with donation."""
 
     def step(net: NnxResNet, opt: nnx.Optimizer, x: jax.Array, labels: jax.Array) -> jax.Array:
-        loss, grads = nnx.value_and_grad(lambda net: cross_entropy(net(x), labels), graph=False)(net)
+        loss, grads = nnx.value_and_grad(lambda net: cross_entropy(net(x), labels), graph=False)(
+            net
+        )
         opt.update(net, grads)
         return loss
 

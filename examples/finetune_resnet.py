@@ -27,7 +27,9 @@ DIGITS_SIZE = 32
 
 
 class Trainer(cx.Module):
-    def __init__(self, model: ResNet, rate: optax.ScalarOrSchedule, frozen: bool, dtype: str) -> None:
+    def __init__(
+        self, model: ResNet, rate: optax.ScalarOrSchedule, frozen: bool, dtype: str
+    ) -> None:
         self.model, self.frozen, self.dtype = model, frozen, dtype
         self.opt = cx.Optimizer(model.fc if frozen else model, optax.adam(rate))
         # It follows closely at first, so that a short run is not averaged with its start.
@@ -91,15 +93,24 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("folder", nargs="?", type=Path, help="with a subfolder for each class")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--freeze", action="store_true", help="train only the last layer")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in"
+    )
     parser.add_argument("--rate", type=float, help="Adam's peak; 1e-2 with --freeze, else 1e-3")
     parser.add_argument("--steps", type=int, default=100, help="optimiser steps")
     parser.add_argument("--batch", type=int, default=32, help="pictures in a step")
-    parser.add_argument("--size", type=int, help=f"in pixels; the model's own, or {DIGITS_SIZE} for the digits")
+    parser.add_argument(
+        "--size", type=int, help=f"in pixels; the model's own, or {DIGITS_SIZE} for the digits"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the head, the split and batches")
     parser.add_argument("--out", type=Path, default="classifier.safetensors", help="the result")
     args = parser.parse_args()
-    if args.batch < 2 or args.steps < 1 or args.seed < 0 or (args.size is not None and args.size < 1):
+    if (
+        args.batch < 2
+        or args.steps < 1
+        or args.seed < 0
+        or (args.size is not None and args.size < 1)
+    ):
         parser.error("--batch starts at 2, --steps and --size at 1, and --seed at 0")
     if args.rate is not None and not 0 < args.rate < math.inf:
         parser.error("--rate must be a number above 0")

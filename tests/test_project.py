@@ -11,6 +11,7 @@ import pytest
 import test_examples
 import test_llm
 import test_processes
+import test_resnet
 from support import PAGES, ROOT, commands_in, in_new_process, run_page
 
 import cellax as cx
@@ -90,7 +91,7 @@ def test_the_code_in_the_docs_runs_on_one_device(tmp_path, monkeypatch):
 def test_each_other_block_in_the_docs_is_a_command_that_exists(page):
     assert set(re.findall(r"^```(\w+)", page.read_text(), re.MULTILINE)) <= {"python", "sh"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    runs = test_examples.RUNS | test_llm.RUNS | test_processes.RUNS
+    runs = test_examples.RUNS | test_llm.RUNS | test_processes.RUNS | test_resnet.RUNS
     for program, first, *rest in commands_in(page):
         if program == "python":
             assert rest in runs[Path(first).name]
