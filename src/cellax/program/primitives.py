@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
@@ -42,6 +43,7 @@ class Role(enum.Enum):
     CONTROL_FLOW = enum.auto()
     CUSTOM_RULE = enum.auto()  # The rule would miss a ref, so it may be handed none.
     CALLBACK = enum.auto()
+    PRODUCT = enum.auto()  # A matrix product or a convolution. Only these count as FLOPs.
     ELEMENTWISE = enum.auto()  # XLA fuses it into its user, so to repeat it takes no memory.
 
 
@@ -51,6 +53,7 @@ class Primitive:
     rule: rules.Rule = rules.with_real_refs  # How it runs with values in place of refs.
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
+    multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
 
 
 def _body(name: str) -> Callable[[JaxprEqn], list[Body]]:
@@ -69,6 +72,32 @@ def _condition_and_body(eqn: JaxprEqn) -> list[Body]:
         Body(eqn.params["cond_jaxpr"], [*eqn.invars[:split], *carry]),
         Body(eqn.params["body_jaxpr"], eqn.invars[split:]),
     ]
+
+
+def _dot(eqn: JaxprEqn) -> int:
+    left, out = _shapes(eqn.invars[0], eqn.outvars[0])
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    return math.prod(out) * math.prod(left[axis] for axis in summed)
+
+
+def _ragged_dot(eqn: JaxprEqn) -> int:
+    """Each entry on the left meets one group's columns on the right."""
+    left, right = _shapes(*eqn.invars[:2])
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (_, summed), (_, batch) = numbers.dot_dimension_numbers
+    paired = {*summed, *batch, *numbers.rhs_group_dimensions}
+    return math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in paired)
+
+
+def _convolution(eqn: JaxprEqn) -> int:
+    """The zeros that a transposed convolution puts between its inputs do not count."""
+    kernel, out = _shapes(eqn.invars[1], eqn.outvars[0])
+    taps = math.prod(kernel[axis] for axis in eqn.params["dimension_numbers"].rhs_spec[1:])
+    return math.prod(out) * taps // math.prod(eqn.params["lhs_dilation"])
+
+
+def _shapes(*atoms: Any) -> list[tuple[int, ...]]:
+    return [atom.aval.shape for atom in atoms]
 
 
 _ELEMENTWISE = """abs add add_any and broadcast_in_dim clamp convert_element_type copy div
@@ -103,6 +132,9 @@ TABLE: dict[str, Primitive] = {
     "custom_vmap_call": _CUSTOM_RULE,
     "CustomJVPTraced": _CUSTOM_RULE,  # jax_custom_jvp3
     "CustomVJPTraced": _CUSTOM_RULE,  # jax_custom_vjp3
+    primitives.dot_general_p.name: Primitive(Role.PRODUCT, multiply_adds=_dot),
+    "ragged_dot_general": Primitive(Role.PRODUCT, multiply_adds=_ragged_dot),
+    primitives.conv_general_dilated_p.name: Primitive(Role.PRODUCT, multiply_adds=_convolution),
     **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
     **dict.fromkeys(_ELEMENTWISE.split(), Primitive(Role.ELEMENTWISE)),
 }
@@ -123,6 +155,16 @@ def is_ref(atom: Atom) -> bool:
 def touches_refs(eqn: JaxprEqn) -> bool:
     """Not every primitive tells JAX what it does to the refs that it is handed."""
     return internals.has_ref_effects(eqn) or any(map(is_ref, eqn.invars))
+
+
+def inner_programs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """The programs that the equation runs, even under a primitive that we do not know."""
+    params = internals.params_of(eqn)
+    if internals.primitive_name(eqn) == "custom_linear_solve":  # The others are for derivatives.
+        return [opened(params["jaxprs"].solve)]
+    if isinstance(traced := params.get("traced"), jax.stages.Traced):  # A custom rule as a class.
+        return [opened(traced.jaxpr)]
+    return list(jaxprs_in_params(params))
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
