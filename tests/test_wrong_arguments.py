@@ -45,7 +45,7 @@ ROWS = {
     "Param": [("cx.Param({'w': x})", TypeError, "cannot take a dict…cx.wrap")],
     "State": [
         ("cx.State(None)", TypeError, "cannot take a NoneType"),
-        ("cx.State(0, merge=sum)", ValueError, "merge must be None, 'sum' or 'mean'"),
+        ("cx.State(0, merge=sum)", ValueError, "merge must be None, 'sum', 'mean', 'max'"),
         ("cx.State(0, rollback='no')", WARNS, "rollback takes True or False…'no' counts as True"),
         ("cx.State(0, rollback=x)", TypeError, "rollback must be True or False…float32[2]"),
     ],
@@ -71,6 +71,18 @@ ROWS = {
         ("cx.LayerScan(Scale, 2, unroll=None)", TypeError, "unroll must be True…not None"),
         ("cx.LayerScan(Scale, 2, remat='all')", ValueError, "remat must be…not 'all'"),
         ("cx.LayerScan(lambda: {'w': m.w}, 2)(x)", TypeError, "member…a layer…not a dict"),
+    ],
+    "Metric": [
+        ("cx.Metric(max)", ValueError, "reduce must be 'mean', 'sum', 'max' or 'min', not <built"),
+        ("cx.Metric().add({'loss': x})", TypeError, "x must be an array, not a dict"),
+        ("cx.Metric().add(calls)", TypeError, "x must be an array, not a State"),
+        ("cx.Metric().add('1.0')", TypeError, "x must be an array, not '1.0'"),
+        ("cx.Metric().add(1j)", TypeError, "real numbers, but x is complex64"),
+        ("cx.Metric().add(x, 'valid')", TypeError, "mask must be an array, not 'valid'"),
+    ],
+    "metrics": [
+        ("cx.metrics(snapshot)", WARNS, "snapshot"),
+        ("cx.metrics(m, reset='no')", WARNS, "reset takes True or False"),
     ],
     "Normalize": [
         ("cx.Normalize(['perc'])", ValueError, "impl must be one of…not ['perc']"),
@@ -99,6 +111,7 @@ ROWS = {
         ("cx.Optimizer(m, sgd, loss_scale=1024.)", WARNS, "loss_scale…1024.0 counts as True"),
         ("cx.Optimizer(m, sgd, loss_scale=1024)", WARNS, "loss_scale…1024 counts as True"),
         ("cx.Optimizer(m, sgd, unstack='no')", WARNS, "unstack takes True or False"),
+        ("cx.Optimizer(m, sgd, metrics='no')", WARNS, "metrics takes True or False"),
         ("opt.minimize(x)", TypeError, "fn takes a function…itself, not its result"),
         ("opt.minimize(f, x, has_aux=x)", TypeError, "has_aux must be True or False"),
         ("opt.minimize(f, x, microbatch=0.5)", ValueError, "microbatch must be…not 0.5"),

@@ -11,6 +11,7 @@ from cellax.io.load import load
 from cellax.io.metadata import load_metadata
 from cellax.io.save import save
 from cellax.train.guards import apply_if_finite, conditionally_mask, conditionally_transform
+from cellax.train.metric import Metric, metrics
 from cellax.train.normalize import Normalize
 from cellax.train.optimizer import Optimizer
 from cellax.train.slow_model import SlowModel
@@ -40,6 +41,7 @@ __all__ = [
     "Cell",
     "CellWarning",
     "LayerScan",
+    "Metric",
     "Module",
     "Normalize",
     "Optimizer",
@@ -67,6 +69,7 @@ __all__ = [
     "lmap",
     "load",
     "load_metadata",
+    "metrics",
     "nn",
     "pure",
     "read",

@@ -31,7 +31,8 @@ class State(Cell):
     Args:
         value: The first value.
         rollback: If False, its writes land even when `atomic` refuses the step.
-        merge: How the writes of a map's members combine: "sum" or "mean". Without it they raise.
+        merge: How the writes of a map's members combine: "sum", "mean", "max" or "min".
+            Without it they raise.
 
     >>> seen = cx.State(0, merge="sum")
     >>> cx.vmap(lambda row: seen.addupdate(1))(jnp.ones((4, 2)))
@@ -43,13 +44,15 @@ class State(Cell):
 
     def __init__(self, value: object, *, rollback: bool = True, merge: str | None = None) -> None:
         check_flag("rollback", rollback, "whether atomic undoes its writes")
-        if merge not in (None, "sum", "mean"):
-            raise ValueError(f"merge must be None, 'sum' or 'mean', not {merge!r}.")
+        if merge not in (None, "sum", "mean", "max", "min"):
+            raise ValueError(f"merge must be None, 'sum', 'mean', 'max' or 'min', not {merge!r}.")
         super().__init__(value)
         if merge and not jnp.issubdtype(self.dtype, jnp.number):
             raise TypeError(
                 f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
             )
+        if merge in ("max", "min") and jnp.issubdtype(self.dtype, jnp.complexfloating):
+            raise TypeError(f"merge={merge!r} needs an order, but {self._describe()} is complex.")
         self._rollback, self._merge = bool(rollback), merge
 
 

@@ -70,6 +70,21 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
 
 
+def add_exactly(pair: jax.Array, more: jax.Array) -> jax.Array:
+    """Along its last axis but one, `pair` has a sum and what rounding has cut from it.
+
+    All of `more` along that axis is added, so that a long sum does not drift.
+    """
+    high, low = jnp.split(pair, 2, -2)
+    step = more.sum(-2, keepdims=True)
+    total = high + step
+    taken = total - high
+    low += (high - (total - taken)) + (step - taken)
+    low = jnp.where(jnp.isfinite(low), low, 0)
+    high = total + low
+    return jnp.concatenate([high, jnp.where(jnp.isfinite(high), low - (high - total), 0)], -2)
+
+
 def type_text(value: Any) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 

@@ -37,6 +37,7 @@ class Traits(NamedTuple):
     serial: int  # Higher for a cell that got its ref later.
     ref_kind: str | None
     is_weight: bool  # A `Param`, or a slow copy of one.
+    is_metric: bool  # No part of the model: not saved, judged, placed by a rule or slowly copied.
 
 
 def ref_of(cell: Cell) -> jax.Ref:
@@ -56,7 +57,16 @@ def describe(cell: Cell | jax.Ref) -> str:
 
 def traits(cell: Cell) -> Traits:
     c = source_of(cell)
-    return Traits(c._name, c._merge, c._rollback, c._may_differ, c._serial, c._kind, c._is_weight)
+    return Traits(
+        c._name,
+        c._merge,
+        c._rollback,
+        c._may_differ,
+        c._serial,
+        c._kind,
+        c._is_weight,
+        c._is_metric,
+    )
 
 
 def conform(cell: Cell, value: object) -> jax.Array:
@@ -165,8 +175,7 @@ def with_part(
     """The reverse of `part_of`. If its `use` only adds, a row that repeats gets each addition."""
     if not isinstance(cell, Rows):
         return part
-    were_added_to = use & refs.Use.CHANGE == refs.Use.ADD
-    wider = cell._put(part_of(cell._source, whole), part, were_added_to=were_added_to)
+    wider = cell._put(part_of(cell._source, whole), part, use)
     return with_part(cell._source, whole, wider, use)
 
 

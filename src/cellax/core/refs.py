@@ -29,8 +29,8 @@ LOST_REMEDY = (
     "cx.jit(fn, donate=False) rules this out."
 )
 MERGE_REMEDY = (
-    'Declare how the writes combine, with State(..., merge="mean") or merge="sum", or use scan to '
-    "apply them in order."
+    'Declare how the writes combine, with State(..., merge="mean") or merge="sum", "max" or "min", '
+    "or use scan to apply them in order."
 )
 
 # The cell around each ref, by the id of the ref.

@@ -74,7 +74,8 @@ def load(
         arrays = [array for listed in open_files(path, closing).values() for array in listed]
         parts = converted(arrays, convert)
         by_path = {new: parts[name] for name, new in new_names(parts, rename).items()}
-        targets = {name: cell for cell, names in cell_paths(tree).items() for name in names}
+        listed = cell_paths(tree).items()
+        targets = {name: cell for cell, names in listed if names[0] in found for name in names}
         narrowed = _settle_views(tree, targets, by_path)
         pairing = Pairing(by_path, targets)
         # Published weights come without random keys.

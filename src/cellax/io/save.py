@@ -17,7 +17,7 @@ import numpy as np
 from cellax.core import numerics, refs
 from cellax.core.cell import Cell
 from cellax.core.checks import check_flag
-from cellax.core.protocol import describe, ref_of, stack_depths
+from cellax.core.protocol import describe, ref_of, stack_depths, traits
 from cellax.core.types import PyTree
 from cellax.io.arguments import check_convert, check_regular, check_rename, local_path
 from cellax.io.convert import Conversion, Convert, Rename, check_distinct, new_names
@@ -102,7 +102,7 @@ def save(
 def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
     if not internals.is_eager():
         raise RuntimeError(f"{action} works on values, so call it outside every transform.")
-    found = cells(tree)
+    found = {path: cell for path, cell in cells(tree).items() if not traits(cell).is_metric}
     if not found:
         raise ValueError(
             f"tree, a {type(tree).__name__}, holds no cells to {action}. Give a module, a cell, or "

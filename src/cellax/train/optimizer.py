@@ -22,6 +22,7 @@ from cellax.program.trace import name_of
 from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
+from cellax.train.metric import Metric
 from cellax.train.unstacking import apart, layout_of, together
 from cellax.transforms.atomic import atomic
 from cellax.transforms.autodiff.grad import of_params, trainable
@@ -42,6 +43,7 @@ class Optimizer(Module):
     axis, which changes the result of whatever looks at an array's rank or norm.
     `unstack=True` shows `tx` each member apart, as a list would, at the cost of compile time.
     `loss_scale=True` scales the loss for float16, and skips an update whose gradient overflows.
+    `metrics=True` gives it the metrics `grad_norm`, and `update_norm` for the updates that land.
 
     >>> w = cx.Param(1.0)
     >>> opt = cx.Optimizer({"w": w}, optax.sgd(0.25))
@@ -50,6 +52,8 @@ class Optimizer(Module):
     """
 
     _cx_unviewed = ("_params",)
+    grad_norm: Metric | None = None
+    update_norm: Metric | None = None
 
     def __init__(
         self,
@@ -58,10 +62,12 @@ class Optimizer(Module):
         *,
         loss_scale: bool = False,
         unstack: bool = False,
+        metrics: bool = False,
     ) -> None:
         check_transformation("tx", tx)
         check_flag("loss_scale", loss_scale, "whether to scale the loss by a factor that adapts")
         check_flag("unstack", unstack, "whether tx sees the members of a Stack apart")
+        check_flag("metrics", metrics, "whether to gather the norms of gradients and updates")
         self._params = trainable(params, "params")
         warn_of_hidden_cells(params, "Optimizer", Param)
         _warn_of_stopped_params(params, self._params)
@@ -71,7 +77,11 @@ class Optimizer(Module):
         state = tx.init(apart(read(self._params), self._layout))
         slots = [_slot(value, param) for value, param in self._with_params(state)]
         self.state = jax.tree.unflatten(jax.tree.structure(state), slots)
-        self.loss_scale = LossScale(next(iter(self._params.values()))) if loss_scale else None
+        first = next(iter(self._params.values()))
+        self.loss_scale = LossScale(first) if loss_scale else None
+        if metrics:
+            self.grad_norm = Metric._beside(first, rollback=False)
+            self.update_norm = Metric._beside(first, rollback=True)
 
     def _with_params(self, state: optax.OptState) -> list[tuple[Any, Cell]]:
         """Each leaf with the parameter that it is for. Counters go with the first."""
@@ -174,6 +184,8 @@ class Optimizer(Module):
         return out
 
     def _apply(self, grads: dict[str, jax.Array], /, **extra_args: Any) -> None:
+        if self.grad_norm is not None:
+            self.grad_norm.add(_norm(grads))
         if self.loss_scale is None:
             self._step(grads, extra_args)
         else:
@@ -188,6 +200,8 @@ class Optimizer(Module):
         updates, state = self._update(
             grads, jax.tree.unflatten(structure, old), params, **extra_args
         )
+        if self.update_norm is not None:
+            self.update_norm.add(_norm(updates))
         params = together(optax.apply_updates(params, updates), self._layout)
         new = jax.tree.leaves(state)
         if len(new) == len(slots):  # Else `write` says what differs.
@@ -213,6 +227,10 @@ class _Initializer:
 
 
 KINDS[_Initializer] = LEAF
+
+
+def _norm(tree: PyTree) -> jax.Array:
+    return optax.tree.norm(jax.tree.map(widened, tree))
 
 
 def _as_following(param: Cell, value: jax.Array) -> jax.Array:

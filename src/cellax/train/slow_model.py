@@ -24,6 +24,7 @@ from cellax.core.protocol import (
 from cellax.core.types import PyTree
 from cellax.core.view import Narrowed, Viewed
 from cellax.program.skeleton import is_numeric
+from cellax.train.metric import Metric, Tally
 from cellax.transforms.jit import jit
 from cellax.trees import paths
 from cellax.trees.copying import substitute
@@ -67,14 +68,16 @@ class SlowModel(Module):
             )
         if not (isinstance(every, numbers.Integral) and every >= 1):
             raise ValueError(f"every must be an integer from 1 up, not {every!r}.")
-        found = {c: names for c, names in cell_paths(source).items() if not isinstance(c, Rng)}
+        listed = cell_paths(source).items()
+        found = {cell: names for cell, names in listed if not isinstance(cell, Rng | Tally)}
         if not found:
             raise ValueError(no_cells_in("source", source, "cells to copy"))
         warn_of_hidden_cells(source, "SlowModel")
         refuse_rows({names[0]: cell for cell, names in found.items()}, "SlowModel", "")
         kept = {cell: _kept_copy(cell, names[0]) for cell, names in found.items()}
         self._cx_rate, self._cx_every = rate if callable(rate) else float(rate), int(every)
-        self._cx_copy = substitute(source, {id(c): _as_used(c, k) for c, k in kept.items()})
+        muted = {id(m): m._muted() for _, m, _ in paths.walk(source) if isinstance(m, Metric)}
+        self._cx_copy = substitute(source, muted | {id(c): _as_used(c, k) for c, k in kept.items()})
         self._cx_pairs = tuple(kept.items())
         self._cx_own = {name: kept[cell] for cell, names in found.items() for name in names}
         for name, is_needed in ("_phase", every > 1), ("_count", callable(rate)):

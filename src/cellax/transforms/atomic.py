@@ -90,8 +90,7 @@ class _Atomic(Transformed):
 
         checked.__name__ = name_of(self._fn)
         program, arrays = trace_call(checked, args, kwargs)
-        floats = [i for i in program.written if numerics.is_inexact(program.refs[i].dtype)]
-        watched = [] if self._check else floats
+        watched = [] if self._check else [i for i in program.written if _is_judged(program.refs[i])]
         pure = functools.partial(_all_or_none, program, watched, self._check is not None)
         uses = list(program.uses)
         for i in watched:
@@ -144,6 +143,11 @@ def _all_or_none(
     landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
     final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
     return (outputs, (ok, spoiled, spoiled[:0])), [final[i] for i in program.written]
+
+
+def _is_judged(ref: jax.Ref) -> bool:
+    cell = cell_of(ref)
+    return numerics.is_inexact(ref.dtype) and (cell is None or not traits(cell).is_metric)
 
 
 def _rolls_back(ref: jax.Ref) -> bool:

@@ -1,7 +1,7 @@
 """`shard`: moving cells to where rules say, which nothing else does."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from cellax.core.cell import Cell
 from cellax.core.checks import check_callback, check_live, no_cells_in
 from cellax.core.opaque import Composite
 from cellax.core.placement import Sharding
-from cellax.core.protocol import describe, rebind, ref_of, type_of
+from cellax.core.protocol import describe, rebind, ref_of, stack_depths, traits, type_of
 from cellax.core.types import PyTree
 from cellax.core.warning import warn
 from cellax.private_jax import internals
@@ -90,6 +90,9 @@ def plan(tree: PyTree, rule: Rule, slots: SlotRule | None) -> dict[Cell, Shardin
     """The new sharding of every cell, checked. Nothing has moved yet."""
     sources, found = dict(_followers(tree)), cells(tree)
     refuse_rows(found, "shard", "")
+    metrics = {
+        path: found.pop(path) for path, cell in list(found.items()) if traits(cell).is_metric
+    }
     inside = set(found.values())
     following = {cell for cell, source in sources.items() if source in inside or source in _placed}
     places = {}
@@ -102,7 +105,34 @@ def plan(tree: PyTree, rule: Rule, slots: SlotRule | None) -> dict[Cell, Shardin
     for cell in inside - places.keys() - following if places else ():
         # A counter whose parameter has no place goes where the other slots go.
         places[cell] = placement.everywhere(next(iter(places.values())))
-    return _completed(places, sources, found.values())
+    places = _completed(places, sources, found.values())
+    return places | {cell: _near(cell, path, found, places) for path, cell in metrics.items()}
+
+
+def _near(
+    metric: Cell, path: str, others: Mapping[str, Cell], places: Mapping[Cell, Sharding]
+) -> Sharding:
+    """Whole on the devices of the nearest cell, and split as that is along a stack's axes."""
+    if not others:
+        mesh = jax.sharding.get_mesh()
+        return metric.sharding if mesh.empty else jax.NamedSharding(mesh, jax.P())
+
+    def stack_lengths(cell: Cell, at: str) -> tuple[int, ...]:
+        return cell.shape[: len(stack_depths(cell, at))]
+
+    def nearness(at: str) -> tuple[int, int]:
+        axes = _common_length(stack_lengths(metric, path), stack_lengths(others[at], at))
+        return axes, _common_length(paths.parts_of(path), paths.parts_of(at))
+
+    nearest = max(others, key=nearness)
+    place, stack_axes = places[others[nearest]], nearness(nearest)[0]
+    if stack_axes and isinstance(place, jax.NamedSharding):
+        return place.update(spec=jax.P(*place.spec[:stack_axes])).with_memory_kind("device")
+    return placement.everywhere(place)
+
+
+def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    return max(n for n in range(len(a) + 1) if a[:n] == b[:n])
 
 
 def default_places(tree: PyTree, places: Mapping[Cell, Sharding]) -> dict[Cell, Sharding]:

@@ -249,7 +249,7 @@ class Stack(Module):
         return twin
 
     def __setitem__(self, index: Index, member: PyTree) -> None:
-        """Writes the values of `member` into a row, but for its keys and the shared cells."""
+        """Writes the values of `member` into a row, but for keys, metrics and shared cells."""
         stacked = {source_of(part) for part in self._per_member() if isinstance(part, Cell)}
         if not stacked:
             raise TypeError("This Stack has no cells of its own to write to. Is it a snapshot?")
@@ -260,7 +260,8 @@ class Stack(Module):
             raise ValueError(f"The member and the Stack do not both have {sorted(unlike)}.")
         views = paths.unlisted_views(target)
         for cell, names in found.items():
-            if source_of(cell) in stacked and not numerics.is_key(cell.dtype):
+            is_the_rows_own = numerics.is_key(cell.dtype) or traits(cell).is_metric
+            if source_of(cell) in stacked and not is_the_rows_own:
                 # In a snapshot, a view may have lost digits that the cell's own path has.
                 value = given[min(names, key=views.__contains__)]
                 new[cell] = conform(cell, value.get() if isinstance(value, Cell) else value)
@@ -287,7 +288,13 @@ def unwrap(tree: Opaque) -> Mapped:
     if isinstance(tree, Stack):
         return Mapped(tree._tree, tree._per_member(), len(tree))
     snapshot = tree._cx_arrays() if isinstance(tree, Opaque) else None
-    return Mapped(tree, list(cells(tree).values()) if snapshot is None else snapshot[0], None)
+    if snapshot is not None:
+        return Mapped(tree, snapshot[0], None)
+    # A metric has no axis to cut, unless a stack has given it one.
+    found = cells(tree).items()
+    return Mapped(
+        tree, [c for at, c in found if stack_depths(c, at) or not traits(c).is_metric], None
+    )
 
 
 def _was_written(whole: Cell, index: int, row: Cell) -> bool:

@@ -257,7 +257,6 @@ def test_misuse_is_explained_and_changes_nothing():
         (lambda: cx.Stack(Dense(cx.Rng(0)), 1), "Stack.of"),
         (lambda: cx.Stack(lambda: next(old), 2), "existed before"),
         (lambda: cx.Stack.of([]), "needs a member"),
-        (lambda: list(stack), "unstack"),
         (lambda: stack.step, "cx.scan"),
     ]:
         with pytest.raises((TypeError, ValueError, AttributeError), match=message):

@@ -107,8 +107,8 @@ class MappedCall:
             self._explain(mapped, out_axes, same)
             raise
         totals = [
-            x if s or x is None else x.sum(0, dtype=x.dtype)
-            for x, s in zip(shares, same, strict=True)
+            x if write.rule is Rule.SAME or x is None else write.total(x)
+            for x, write in zip(shares, self.shared_writes.values(), strict=True)
         ]
         return outputs, rewritten, totals
 

@@ -1,7 +1,7 @@
 """What happens when the members of a map write to a cell that they share."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from cellax.core import numerics, refs
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import SharedWriteError, Use
+from cellax.core.types import DType
 
 
 class Rule(enum.Enum):
     KEYS = enum.auto()  # Each member gets its own stream.
     SUM = enum.auto()
     MEAN = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
     SAME = enum.auto()  # Replicas must all write one value.
 
 
@@ -25,6 +28,7 @@ class SharedWrite:
         self._name, self._use, self._members = describe(ref), use, members
         cell = cell_of(ref)
         merge = None if cell is None else traits(cell).merge
+        self._is_metric = cell is not None and traits(cell).is_metric
         if use & Use.CHANGE == Use.DRAW:
             self.rule = Rule.KEYS
         elif replicas and is_copied_whole(ref, use):
@@ -35,7 +39,7 @@ class SharedWrite:
                 "Write cell.addupdate(x), not cell[...] = x or cell[...] += x."
             )
         elif merge is not None:
-            self.rule = Rule.SUM if merge == "sum" else Rule.MEAN
+            self.rule = Rule[merge.upper()]
         elif replicas and not use & Use.DRAW:
             self.rule = Rule.SAME
         else:
@@ -65,6 +69,8 @@ class SharedWrite:
         """One member's part of a total over the members. None for rules that need no total."""
         if self.rule in (Rule.KEYS, Rule.SAME):
             return None
+        if self.is_extreme:
+            return jax.lax.stop_gradient(new)
         start = self._start(old)
         if not numerics.is_inexact(old.dtype):
             change = new - start
@@ -77,11 +83,38 @@ class SharedWrite:
             return jnp.stack([new, (new != start).astype(new.dtype)])
         return jnp.where(new == start, 0, new - start)
 
+    def total(self, shares: jax.Array) -> jax.Array:
+        """Of the members along the first axis."""
+        if not self.is_extreme:
+            return shares.sum(0, dtype=shares.dtype)
+        reduce = jnp.max if self.rule is Rule.MAX else jnp.min
+        return reduce(shares, 0, initial=self.no_share(shares.dtype))
+
+    def total_across(self, share: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+        """Of the devices along these mesh axes."""
+        if not self.is_extreme:
+            return jax.lax.psum(share, axes)
+        total = (jax.lax.pmax if self.rule is Rule.MAX else jax.lax.pmin)(share, axes)
+        if self._is_metric or not numerics.is_inexact(share.dtype):
+            return total
+        # XLA's collective may drop a NaN.
+        return jnp.where(jax.lax.psum(jnp.isnan(share).astype(jnp.int32), axes), jnp.nan, total)
+
+    def no_share(self, dtype: DType) -> jax.Array:
+        """The total of no members."""
+        if not self.is_extreme:
+            return jnp.zeros((), dtype)
+        is_float = numerics.is_inexact(dtype)
+        ends = (-jnp.inf, jnp.inf) if is_float else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        return jnp.array(ends[self.rule is Rule.MIN], dtype)
+
     def merged(self, old: jax.Array, total: jax.Array, count: int) -> jax.Array:
         if self.rule is Rule.KEYS:
             return _on_each(lambda key: jax.random.split(key)[0], old)
-        if self.rule is Rule.SAME:
+        if self.rule is Rule.SAME or self.is_extreme:
             return total
+        if self._is_metric:
+            return numerics.add_exactly(old, total)
         if self.rule is Rule.SUM:
             return (old.astype(total.dtype) + total).astype(old.dtype)
         if numerics.is_inexact(old.dtype):
@@ -91,7 +124,12 @@ class SharedWrite:
     @property
     def use(self) -> Use:
         """What the whole map does to the cell."""
-        return self._use | Use.WRITE if self.rule is Rule.MEAN else self._use
+        sets = self.rule is Rule.MEAN or (self.is_extreme and not self._is_metric)
+        return self._use | Use.WRITE if sets else self._use
+
+    @property
+    def is_extreme(self) -> bool:
+        return self.rule in (Rule.MAX, Rule.MIN)
 
     @property
     def _adds_blindly(self) -> bool:

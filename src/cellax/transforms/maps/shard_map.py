@@ -22,7 +22,7 @@ from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.loops.rows import call_on_rows, whole_state
 from cellax.transforms.maps.axes import leaf_axes
-from cellax.transforms.maps.merge import Rule, SharedWrite, is_copied_whole
+from cellax.transforms.maps.merge import SharedWrite, is_copied_whole
 from cellax.transforms.transformed import Transformed
 from cellax.trees.copying import substitute
 from cellax.trees.stack import unwrap
@@ -304,11 +304,8 @@ class _Call:
     def _merged(
         self, write: SharedWrite, old: jax.Array, new: jax.Array, axes: tuple[Hashable, ...]
     ) -> jax.Array:
-        total = (
-            jax.lax.psum(write.share(old, new), axes)
-            if write.rule in (Rule.SUM, Rule.MEAN)
-            else new
-        )
+        share = write.share(old, new)
+        total = new if share is None else write.total_across(share, axes)
         return write.merged(old, total, self._size(axes))
 
 

@@ -18,7 +18,7 @@ from cellax.runtime.trial import Trial
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.maps.axes import members_of_call, with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
-from cellax.transforms.maps.merge import Rule
+from cellax.transforms.maps.merge import Rule, SharedWrite
 from cellax.transforms.maps.vmap import Map
 
 P = ParamSpec("P")
@@ -108,6 +108,20 @@ class _Sum(NamedTuple):
         return _Sum(total, jnp.where(jnp.isfinite(cut), cut, 0))
 
 
+def _first_total(write: SharedWrite, zeros: jax.Array | None) -> _Sum:
+    if zeros is not None and write.is_extreme:
+        return _Sum(jnp.full_like(zeros, write.no_share(zeros.dtype)), None)
+    return _Sum.of(zeros, True)
+
+
+def _next_total(write: SharedWrite, so_far: _Sum, x: Any) -> _Sum:
+    return (
+        _Sum(write.total(jnp.stack([so_far.total, x])), None)
+        if write.is_extreme
+        else so_far.plus(x)
+    )
+
+
 class _Loop:
     def __init__(
         self, call: MappedCall, unroll: int | bool, reduce: str | None, remat: bool
@@ -134,7 +148,8 @@ class _Loop:
     ) -> tuple[PyTree, Arrays]:
         call, count = self.call, self.call.count
         shared, inputs = state[: call.shared_count], [*state[call.shared_count :], *arrays]
-        has_mean = any(write.rule is Rule.MEAN for write in call.shared_writes.values())
+        writes = call.shared_writes.values()
+        has_mean = any(write.rule is Rule.MEAN for write in writes)
         if size == 1 and (has_mean or None in call.out_axes):
             jax.eval_shape(functools.partial(call.whole, program), state, arrays)  # Only to check.
         # A block may not divide among the devices, so an explicitly sharded axis is gathered.
@@ -163,7 +178,7 @@ class _Loop:
                 _Sum(x, None) if call.out_axes[i] is None else total.plus(x)
                 for i, total, x in zip(self.carried, carry[0], folded, strict=True)
             ]
-            return (kept, list(map(_Sum.plus, carry[1], totals))), blocks
+            return (kept, list(map(_next_total, writes, carry[1], totals))), blocks
 
         def first_carry(start: jax.Array) -> Any:
             return block(
@@ -180,7 +195,7 @@ class _Loop:
                 _Sum.of(x, call.out_axes[i] is not None)
                 for i, x in zip(self.carried, zeros[0], strict=True)
             ],
-            [_Sum.of(x, True) for x in zeros[1]],
+            list(map(_first_total, writes, zeros[1])),
         )
         axes: Any = [call.out_axes[i] for i in self.filled]
         types = [

@@ -1,0 +1,184 @@
+"""`Metric`: numbers to log, gathered from anywhere in a step and fetched now and then."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cellax.core import numerics, placement, refs
+from cellax.core.cell import Cell
+from cellax.core.checks import check_array, check_flag, check_live, refuse
+from cellax.core.kinds import State
+from cellax.core.protocol import describe, ref_of, stack_depths, traits
+from cellax.core.types import PyTree
+from cellax.private_jax import internals
+from cellax.transforms.jit import jit
+from cellax.trees.module import Module
+from cellax.trees.paths import cells, member_path
+from cellax.trees.shard import beside
+
+# A sum has the total and the count, and under them what rounding has cut from each.
+_EMPTY: dict[str, Any] = {"mean": np.zeros((2, 2)), "sum": np.zeros((2, 2))}
+_EMPTY |= {"max": np.array(-np.inf), "min": np.array(np.inf)}
+
+
+class Tally(State):
+    """The one cell of a `Metric`. A step pays for each buffer that it updates."""
+
+    _is_metric = True
+
+    def __init__(self, value: ArrayLike, reduce: str, rollback: bool) -> None:
+        super().__init__(value, rollback=rollback, merge="sum" if reduce == "mean" else reduce)
+        self.reduce = reduce
+
+
+class Metric(Module):
+    """Gathers the "mean", "sum", "max" or "min" of all that it is given, for `metrics` to fetch.
+
+    It works under every transform, never refuses an `atomic` step, and lands in a refused one.
+    `save` leaves it out. On a snapshot or a slow copy, `add` does nothing.
+
+    >>> returns = cx.Metric()
+    >>> returns.add(jnp.array([1.0, 3.0, 7.0, jnp.nan]), mask=jnp.array([1, 1, 0, 1]))
+    >>> cx.metrics({"returns": returns})
+    {'returns': 2.0}
+    """
+
+    _is_muted = False
+
+    def __init__(self, reduce: str = "mean") -> None:
+        if not (isinstance(reduce, str) and reduce in _EMPTY):
+            raise ValueError(f"reduce must be 'mean', 'sum', 'max' or 'min', not {reduce!r}.")
+        self._tally = Tally(_EMPTY[reduce], reduce, rollback=False)
+
+    @classmethod
+    def _beside(cls, cell: Cell, *, rollback: bool) -> Self:
+        """A mean on the devices of `cell`."""
+        metric = cls.__new__(cls)
+        metric.__setstate__({"_tally": Tally(beside(cell, 0.0) + _EMPTY["mean"], "mean", rollback)})
+        return metric
+
+    def _muted(self) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__() | {"_is_muted": True})
+        return twin
+
+    def _cx_parts(self) -> dict[str, Any]:
+        return {"": self._tally}
+
+    def add(self, x: ArrayLike, mask: ArrayLike | None = None) -> None:
+        """Takes in each finite entry of `x` for which `mask`, broadcast to it, is true."""
+        tally = self._tally
+        if self._is_muted or not isinstance(tally, Tally):
+            return
+        x = _as_entries("x", x)
+        counted = None if mask is None else _as_mask(mask, x)
+        part = _reduced(x, counted, tally.reduce, tally.dtype)
+        with refs.locked([ref := ref_of(tally)]):
+            if refs.is_direct(ref):
+                part = placement.place(part, placement.everywhere(tally.sharding))
+            with refs.marked(refs.Use.NONE):
+                old = tally.get()
+            with refs.marked(refs.Use.ADD):
+                tally.set(_combined(old, part, tally.reduce))
+
+
+def _as_entries(name: str, given: Any) -> jax.Array:
+    if isinstance(given, Cell):
+        refuse(name, given, "an array, such as the cell's get()")
+    if not numerics.is_array(given):
+        check_array(name, given)
+    if not isinstance(given, jax.Array) and not any(
+        map(numerics.is_traced, jax.tree.leaves(given))
+    ):
+        given = np.array(given)
+        # JAX would wrap integers of 64 bits.
+        given = given.astype(float) if given.dtype.kind in "iuO" else given
+    entries = jnp.asarray(given)
+    if numerics.is_key(entries.dtype) or jnp.iscomplexobj(entries):
+        raise TypeError(f"A Metric takes real numbers, but {name} is {entries.dtype}.")
+    return entries
+
+
+def _as_mask(given: ArrayLike, x: jax.Array) -> jax.Array:
+    mask = _as_entries("mask", given)
+    try:
+        return jnp.broadcast_to(mask.astype(bool), x.shape)
+    except ValueError:
+        raise ValueError(
+            f"mask has shape {mask.shape}, but x has {x.shape}. Give it one that broadcasts to "
+            "that; a mask of rows needs mask[:, None]."
+        ) from None
+
+
+@jax.jit(static_argnums=(2, 3), inline=True)
+def _reduced(x: jax.Array, counted: jax.Array | None, reduce: str, dtype: Any) -> jax.Array:
+    x = jax.lax.stop_gradient(x).astype(dtype)
+    counted = jnp.isfinite(x) if counted is None else jnp.isfinite(x) & counted
+    if reduce in ("max", "min"):
+        return getattr(jnp, reduce)(x, where=counted, initial=float(_EMPTY[reduce]))
+    return jnp.stack([x.sum(where=counted), counted.sum().astype(dtype)])[None]
+
+
+@jax.jit(static_argnums=2, inline=True)
+def _combined(old: jax.Array, part: jax.Array, reduce: str) -> jax.Array:
+    if reduce in ("max", "min"):
+        return (jnp.maximum if reduce == "max" else jnp.minimum)(old, part)
+    return numerics.add_exactly(old, part)
+
+
+def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, float]:
+    """The value of each `Metric` in `tree` that got entries since its last reset, by path.
+
+    A stack's come for each member, as `members.3.loss`. All come in one transfer.
+
+    >>> peak = cx.Metric("max")
+    >>> cx.vmap(peak.add)(jnp.array([2.0, 5.0]))
+    >>> cx.metrics({"peak": peak}), cx.metrics({"peak": peak})
+    ({'peak': 5.0}, {})
+    """
+    check_flag("reset", reset, "whether the metrics start afresh")
+    if not isinstance(tree, type):  # `cells` warns of a class.
+        check_live("tree", tree)
+    tallies = cells(tree, Tally)
+    if tallies and not internals.is_eager():
+        raise RuntimeError(
+            f"metrics fetches values, such as that of {describe(next(iter(tallies.values())))}, so "
+            "call it outside every transform."
+        )
+    by_devices = collections.defaultdict(list)
+    for tally in tallies.values():
+        by_devices[placement.everywhere(tally.sharding), tally.dtype].append(tally)
+    fetched: dict[Tally, np.ndarray] = {}
+    for (everywhere, dtype), group in by_devices.items():
+        with jax.set_mesh(getattr(everywhere, "mesh", None)), placement.keeping(dtype):
+            flat = np.asarray(placement.place(_take(group, bool(reset)), everywhere), float)
+        ends = np.cumsum([tally.size for tally in group])
+        fetched.update(zip(group, np.split(flat, ends[:-1]), strict=True))
+    return dict(pair for at, tally in tallies.items() for pair in _named(at, tally, fetched[tally]))
+
+
+@jit(static_argnums=1)
+def _take(tallies: list[Tally], reset: bool) -> jax.Array:
+    values = [tally.get() for tally in tallies]
+    for tally, value in zip(tallies, values, strict=True):
+        if reset:
+            tally.set(jnp.full_like(value, _EMPTY[tally.reduce].flat[0]))
+    whole = [jax.reshard(x, jax.P()) if numerics.is_explicit(jax.typeof(x)) else x for x in values]
+    return jnp.concatenate([x.ravel() for x in whole])
+
+
+def _named(path: str, tally: Tally, flat: np.ndarray) -> Iterator[tuple[str, float]]:
+    values = flat.reshape(tally.shape)
+    for index in np.ndindex(tally.shape[: len(stack_depths(tally, path))]):
+        if traits(tally).merge == "sum":
+            total, count = values[index].sum(0)
+            value, has_entries = total / max(count, 1) if tally.reduce == "mean" else total, count
+        else:
+            value, has_entries = values[index], np.isfinite(values[index])
+        if has_entries:
+            yield member_path(tally, path, index), float(value)
