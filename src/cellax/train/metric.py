@@ -89,7 +89,7 @@ class Metric(Module):
 
 def _as_entries(name: str, given: Any) -> jax.Array:
     if isinstance(given, Cell):
-        refuse(name, given, "an array, such as the cell's get()")
+        refuse(name, given, "an array")
     if not numerics.is_array(given):
         check_array(name, given)
     if not isinstance(given, jax.Array) and not any(
