@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from cellax.core import pending, placement, scope
+from cellax.core.journal import NeedsTrace
 from cellax.core.locks import call_locked, exhaust, lock
 from cellax.core.numerics import is_inexact, is_traced
 from cellax.core.types import Arrays
@@ -83,7 +84,7 @@ def describe(ref: jax.Ref) -> str:
 
 def is_direct(ref: jax.Ref) -> bool:
     """Whether we may work on the buffer: JAX's own eager access donates it, even to read."""
-    return internals.is_eager() and not is_traced(ref)
+    return internals.is_eager() and not is_traced(ref) and scope.current.journal is None
 
 
 def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref:
@@ -91,6 +92,13 @@ def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref
     verify()
     if kind == NO_GRADIENT:
         value = _stop_gradient(value)
+    if (journal := scope.current.journal) is not None:
+        if not internals.has_values():
+            raise NeedsTrace
+        with internals.outside_maps(), scope.journaling(None):
+            ref = create(internals.primal_outside(None, value), kind, stay=stay)
+        journal.note_new(ref, value, has_gradient=kind != NO_GRADIENT)
+        return ref
     if not internals.is_eager():
         with jax.named_scope(_NEW_CELL):
             return jax.new_ref(value, kind=kind)
@@ -123,6 +131,8 @@ def locked(targets: Iterable[jax.Ref]) -> contextlib.AbstractContextManager[None
 
 def held(ref: jax.Ref) -> jax.Array:
     """The array inside a concrete ref, for use while it is locked."""
+    if scope.current.journal is not None:
+        raise NeedsTrace
     if pending.is_pending(ref):
         pending.before_use([ref])
     value = internals.held_array(ref)
@@ -132,10 +142,16 @@ def held(ref: jax.Ref) -> jax.Array:
 
 
 def load(ref: jax.Ref) -> jax.Array:
-    if not is_direct(ref):
-        _note_access(ref)
-        return ref[...]
-    return call_locked(frozenset([id(ref)]), _copy_out, ref)
+    if is_direct(ref):
+        return call_locked(frozenset([id(ref)]), _copy_out, ref)
+    if (journal := scope.current.journal) is not None and id(ref) in owners:
+        if (value := journal.read(ref)) is not None:
+            return value
+        if journal.began_eagerly and not is_traced(ref):
+            with internals.outside_maps(), scope.journaling(None):
+                return load(ref)
+    _note_access(ref)
+    return ref[...]
 
 
 def _note_access(ref: jax.Ref) -> None:
@@ -162,6 +178,13 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
     """Writes a value that has the ref's shape and dtype."""
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
+    elif (journal := scope.current.journal) is not None and id(ref) in owners:
+        check_spread(ref, value)
+        has_gradient = jax.typeof(ref).kind != NO_GRADIENT
+        value = placement.as_type(value, jax.typeof(ref).inner_aval)
+        journal.write(
+            ref, value if has_gradient else _stop_gradient(value), has_gradient=has_gradient
+        )
     else:
         _note_access(ref)
         if (traced := scope.current.scope) is None:
@@ -229,6 +252,8 @@ def placed_copy(ref: jax.Ref, value: jax.Array) -> jax.Array:
 
 def adopt(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Makes the values, which nobody else may hold, the refs' buffers."""
+    if targets and scope.current.journal is not None:
+        raise NeedsTrace
     pending.before_write(targets, is_loading=is_loading)
     with locked(targets):
         pairs = zip(targets, values, strict=True)

@@ -15,8 +15,10 @@ from cellax.core.numerics import is_traced
 
 if TYPE_CHECKING:
     from cellax.core.cell import Cell
+    from cellax.core.journal import Journal
     from cellax.core.opaque import Handle
 
+WAS_LOCAL = "was made inside a transform that has returned. Create it beforehand"
 WAS_A_STAND_IN = "belongs to a member that was lent to one call. Do not keep the member"
 
 VaryingAxes = Callable[["Cell"], tuple[Hashable, ...]]
@@ -37,7 +39,7 @@ class Scope:
     def close(self) -> None:
         """Lets go of every tracer, which `jax.checking_leaks` would report."""
         for cell in self.local_cells:
-            cell._invalidate("was made inside a transform that has returned. Create it beforehand")
+            cell._invalidate(WAS_LOCAL)
         for cell in self.stand_ins:
             cell._invalidate(WAS_A_STAND_IN)
         self.accessed = {i: ref for i, ref in self.accessed.items() if not is_traced(ref)}
@@ -56,6 +58,7 @@ class Scope:
 
 class _Current(threading.local):
     scope: Scope | None = None
+    journal: "Journal | None" = None
     differentiating: bool = False
     # While cells show placeholders: the mesh axes along which each may differ.
     varying: VaryingAxes | None = None
@@ -65,6 +68,7 @@ class _Current(threading.local):
 
 current = _Current()
 _cache_key = jax.make_user_context(None)
+_in_journal = jax.make_user_context(False)
 serials = itertools.count()  # Tells which of two cells is the younger.
 
 
@@ -73,10 +77,22 @@ def tracing(scope: Scope) -> Iterator[None]:
     """The cells made in the block end with it."""
     outer, current.scope = current.scope, scope
     try:
-        yield
+        with contextlib.nullcontext() if current.journal is None else journaling(None):
+            yield
     finally:
         current.scope = outer
         scope.close()
+
+
+@contextlib.contextmanager
+def journaling(journal: "Journal | None") -> Iterator[None]:
+    """Cells are used through `journal`, or through their refs if it is None."""
+    outer, current.journal = current.journal, journal
+    try:
+        with _in_journal(journal is not None):  # A cached trace would go past the journal.
+            yield
+    finally:
+        current.journal = outer
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def unsupported(part: str) -> str:
 try:
     from jax._src import callback, config, core, mesh, util
     from jax._src.array import ArrayImpl
-    from jax._src.interpreters import pxla
+    from jax._src.interpreters import ad, batching, pxla
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
@@ -32,6 +32,7 @@ try:
     trace_settings: Callable[[], Hashable] = config.trace_context
     outside_traces: Callable[[], contextlib.AbstractContextManager[None]] = core.eval_context
     _mesh_setting: Any = (mesh if hasattr(mesh, "device_context") else config).device_context
+    _DERIVATIVES = (ad.JVPTrace, ad.LinearizeTrace)
     _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
 except (ImportError, AttributeError) as error:
     raise ImportError(unsupported(f"a private name ({error})")) from error
@@ -124,6 +125,35 @@ def placeholder_ref(aval: jax.ref.AbstractRef) -> jax.Ref:
 
 def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
     return tracer._trace is core.trace_ctx.trace
+
+
+def current_trace() -> object:
+    return core.trace_ctx.trace
+
+
+def traces_since(outer: object, *, maps: bool) -> list[object] | None:
+    """The derivatives, and with `maps` the `vmap`s, between here and `outer`. None if there is
+    any other transform."""
+    kinds = (*_DERIVATIVES, batching.BatchTrace) if maps else _DERIVATIVES
+    found, trace = list[object](), core.trace_ctx.trace
+    while trace is not outer:
+        if not isinstance(trace, kinds):
+            return None
+        found.append(trace)
+        trace = trace.parent_trace
+    return found
+
+
+def has_values() -> bool:
+    """Whether only derivatives enclose this code, so that each operation is computed at once."""
+    return traces_since(core.eval_trace, maps=False) is not None
+
+
+def primal_outside(derivatives: Sequence[object] | None, value: Any) -> jax.Array:
+    """`value` without its tangents for these derivatives, or for all."""
+    while isinstance(value, core.Tracer) and (derivatives is None or value._trace in derivatives):
+        value = value.primal  # type: ignore[attr-defined]
+    return value
 
 
 def has_ref_effects(eqn: JaxprEqn) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from cellax.core import numerics
-from cellax.core.opaque import hides_arrays
+from cellax.core.opaque import Opaque, hides_arrays
 from cellax.core.types import PyTree, PyTreeDef
 
 _HOLE = object()
@@ -30,10 +30,17 @@ class Skeleton(NamedTuple):
     def statics(self) -> list[object]:
         return [leaf for leaf in self.leaves if leaf is not _HOLE]
 
+    def is_like(self, other: "Skeleton") -> bool:
+        return self.structure == other.structure and all(map(_same, self.leaves, other.leaves))
+
     def array_paths(self) -> list[str]:
         """Where each array goes, such as `[0]['x']`."""
         pairs, _ = jax.tree.flatten_with_path(self.structure.unflatten(self.leaves), hides_arrays)
         return [jax.tree_util.keystr(keys) for keys, leaf in pairs if leaf is _HOLE]
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and not isinstance(a, Opaque) and a == b)
 
 
 def is_numeric(leaf: object) -> bool:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs
+from cellax.core import numerics, refs, scope
 from cellax.core.refs import Use
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.trace import trace_call
+from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.executable import Executable
 from cellax.runtime.lowering import jit_on_buffers
 
@@ -35,7 +36,9 @@ def run(
     `compiled` is for loops and branches, which JAX would compile anew for each fresh trace.
     """
     if compiled:
-        return run_compiled(lambda *traced: run(state, uses, pure, traced), *map(_as_array, arrays))
+        arrays = list(map(_as_array, arrays))
+    if compiled and not internals.jit_is_disabled():
+        return run_compiled(lambda *traced: run(state, uses, pure, traced), *arrays)
     with refs.locked(state):
         return _read_run_write(state, uses, pure, arrays)
 
@@ -61,7 +64,9 @@ def _read_run_write(
 
 def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn`. Outside any trace it runs as one executable, which equal programs share."""
-    if not internals.is_eager() or internals.jit_is_disabled():
+    if internals.jit_is_disabled():
+        return call_uncompiled(fn, args, kwargs)
+    if not internals.is_eager() or scope.current.journal is not None:
         return fn(*args, **kwargs)
     program, arrays = trace_call(fn, args, kwargs)
     return program.outputs.fill(

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cellax.core import numerics
+from cellax.core import numerics, scope
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
@@ -32,7 +32,7 @@ class CachedTrace:
         self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
 
     def run(self, arrays: Arrays) -> list[jax.Array]:
-        if not internals.is_eager():
+        if not internals.is_eager() or scope.current.journal is not None:
             return run(self.program.refs, self.program.uses, self._staged, arrays)
         if self.executable is None:
             self.executable = Executable(self.program, self.jitted, arrays)

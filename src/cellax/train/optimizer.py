@@ -158,15 +158,15 @@ class Optimizer(Module):
         objective = of_params(
             fn, args, kwargs, self._params, has_aux=has_aux, microbatch=microbatch
         )
+        loss_at = objective.as_function()
+        scale = 1.0 if self.loss_scale is None else self.loss_scale.scale[...]
+        out, flat_grads = objective.value_and_grad(scale)
         if not objective.reads_a_param:
             warn(
                 f"{name_of(fn)} reads no Param of this optimiser, such as "
                 f"'{next(iter(self._params))}', so their gradients are zero. Call the live model "
                 "in the loss, not a snapshot or a copy, and make a new Optimizer after cx.replace."
             )
-        loss_at = objective.as_function()
-        scale = 1.0 if self.loss_scale is None else self.loss_scale.scale[...]
-        out, flat_grads = objective.value_and_grad(scale)
         if self.loss_scale is not None:
             flat_grads = [(widened(g) / scale).astype(g.dtype) for g in flat_grads]
         # For a complex parameter, the way down is the conjugate of JAX's gradient.

@@ -17,6 +17,7 @@ from cellax.core.refs import Use
 from cellax.core.types import Arrays, PyTree
 from cellax.program.split import Deferred
 from cellax.program.trace import Program, name_of, trace_call
+from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
 from cellax.transforms.transformed import Transformed
 
@@ -89,7 +90,11 @@ class _Atomic(Transformed):
             return out, None if self._check is None else _as_decision(self._check(out))
 
         checked.__name__ = name_of(self._fn)
-        program, arrays = trace_call(checked, args, kwargs)
+        # Plain Python has no program to judge, so its writes are traced after it has run.
+        done = try_as_python(lambda: call_on_arrays(checked, args, kwargs))
+        program, arrays = (
+            trace_call(done.commit, (), {}) if done else trace_call(checked, args, kwargs)
+        )
         watched = [] if self._check else [i for i in program.written if _is_judged(program.refs[i])]
         pure = functools.partial(_all_or_none, program, watched, self._check is not None)
         uses = list(program.uses)

@@ -18,6 +18,7 @@ from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
 from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.lowering import Lowering
 from cellax.runtime.signature import (
     Parameters,
@@ -157,7 +158,7 @@ class _Jit(Transformed):
                 arrays = [x for x in args if type(x) is ConcreteArray]
                 return cached.rebuild(cached.executable(arrays))
         if jit_is_disabled():
-            return self._fn(*args, **kwargs)
+            return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
         return cached.rebuild(cached.run(arrays))
 

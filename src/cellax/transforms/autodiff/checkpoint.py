@@ -9,6 +9,7 @@ from cellax.core.checks import checked_policy
 from cellax.core.types import Policy
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import trace_call
+from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
 from cellax.transforms.transformed import Transformed
 
@@ -35,8 +36,11 @@ class _Checkpoint(Transformed):
         self._policy = policy
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        policy = checked_policy(self._policy)
+        if done := try_as_python(lambda: call_on_arrays(self._fn, args, kwargs)):
+            return done.commit()
         program, arrays = trace_call(self._fn, args, kwargs)
-        pure = jax.checkpoint(program.__call__, policy=checked_policy(self._policy))
+        pure = jax.checkpoint(program.__call__, policy=policy)
         compiled = has_control_flow(program.jaxpr)
         return program.outputs.fill(
             run(program.refs, program.uses, pure, arrays, compiled=compiled)

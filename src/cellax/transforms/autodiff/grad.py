@@ -14,8 +14,10 @@ from cellax.core.rows import Rows
 from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of
+from cellax.runtime.as_python import runs_as_python
 from cellax.transforms.autodiff.arguments import Arguments
 from cellax.transforms.autodiff.objective import Objective, RowsObjective
+from cellax.transforms.autodiff.python_objective import PythonObjective
 from cellax.transforms.transformed import Transformed
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
@@ -174,7 +176,7 @@ class _ValueAndGrad(Transformed):
                 raise TypeError(
                     f"argnums={self._argnums} asks for the gradient of {dtype}. Pass floats there."
                 )
-        objective = Objective(
+        objective = (PythonObjective if runs_as_python() else Objective)(
             arguments.call,
             arguments.arrays,
             name=name_of(self._fn),
@@ -194,10 +196,12 @@ class _Grad(_ValueAndGrad):
 
 def of_params(
     fn: Callable[..., Any], args: Args, kwargs: Kwargs, params: dict[str, Param], **options: Any
-) -> Objective:
+) -> Objective | PythonObjective:
     arrays, skeleton = split((args, kwargs))
     call = functools.partial(skeleton.call, fn)
     listed, options = list(params.values()), {"name": name_of(fn), **options}
+    if runs_as_python():
+        return PythonObjective(call, arrays, params=listed, **options)
     if all(isinstance(cell, Rows) for cell in listed):
         of_rows = RowsObjective(call, arrays, listed, **options)
         if of_rows.is_complete:

@@ -61,7 +61,7 @@ class Objective:
         self._places: dict[int, int] = {}
         for pieces in split_rows(arrays, point_count, microbatch):
             program = trace(lambda traced, _: call(traced), pieces.types(arrays), name=name)
-            _check_output(program, has_aux)
+            check_output(program.outputs.fill(program.output_types), name, has_aux)
             self._stages.append(
                 _Stage(pieces, program, list(map(self._place, program.refs, program.uses)))
             )
@@ -235,15 +235,15 @@ def _changed(values: Arrays, changes: dict[int, jax.Array]) -> list[jax.Array]:
     return [changes.get(i, old) for i, old in enumerate(values)]
 
 
-def _check_output(program: Program, has_aux: bool) -> None:
-    out = program.outputs.fill(program.output_types)
+def check_output(out: PyTree, name: str, has_aux: bool) -> None:
+    """`out` holds the types of the results."""
     if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise TypeError(f"With has_aux=True, {program.name} must return a pair (loss, aux).")
+        raise TypeError(f"With has_aux=True, {name} must return a pair (loss, aux).")
     loss = out[0] if has_aux else out
     is_array = isinstance(loss, jax.core.ShapedArray)
     if not is_array or loss.shape != () or not jnp.issubdtype(loss.dtype, jnp.floating):
         given = type_text(loss) if is_array else f"a {type(loss).__name__}"
         raise TypeError(
-            f"A gradient needs a real float scalar, but {program.name} returns {given}. Reduce it "
+            f"A gradient needs a real float scalar, but {name} returns {given}. Reduce it "
             "with sum or mean; to return more beside it, pass has_aux=True."
         )

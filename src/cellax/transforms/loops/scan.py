@@ -24,11 +24,13 @@ from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.types import Arrays, Policy, PyTree
 from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.runtime.as_python import try_as_python
 from cellax.runtime.budget import Planner, parse_size
 from cellax.runtime.run import run
 from cellax.runtime.trial import Trial
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.loops.members import Members
+from cellax.transforms.loops.python_scan import python_scan
 from cellax.trees.frozen import thaw
 from cellax.trees.stack import Stack
 
@@ -73,6 +75,9 @@ def scan(
     check_unroll(unroll)
     budget = check_remat(remat, policy, memory)
     members = Members(xs, [_axis_of(leaf) for leaf in flatten(xs, is_opaque)[0]], "xs", length)
+    policy = checked_policy(policy)
+    if members.count and (done := try_as_python(lambda: python_scan(f, init, members, reverse))):
+        return done.commit()
     if members.has_rows:
         again = functools.partial(scan, f, init, length=length, reverse=reverse, unroll=unroll)
         return members.on_plain_cells(
@@ -87,7 +92,7 @@ def scan(
         length=members.count,
         reverse=reverse,
         unroll=unroll,
-        policy=checked_policy(policy),
+        policy=policy,
     )
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
@@ -134,7 +139,7 @@ def _trace_step(
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{name} must return a pair (carry, y), not {shown(result)}.")
         new = split(thaw(result[0]), is_numeric)[1]
-        if new.structure != skeleton.structure or not all(map(_same, new.leaves, skeleton.leaves)):
+        if not new.is_like(skeleton):
             _refuse_carry(
                 name, "", str(skeleton.structure), f"{new.structure}, or other constants in it"
             )
@@ -157,10 +162,6 @@ def _trace_step(
         if type_text(old) != type_text(new):
             _refuse_carry(name, path, type_text(old), type_text(new))
     return program, carry
-
-
-def _same(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and not isinstance(a, Opaque) and a == b)
 
 
 def _refuse_carry(name: str, path: str, old: str, new: str) -> NoReturn:

@@ -1,0 +1,115 @@
+"""The gradient of a loss that runs as plain Python, under `jax.disable_jit()`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cellax.core import numerics, refs, scope
+from cellax.core.journal import Journal, NeedsTrace
+from cellax.core.kinds import Param
+from cellax.core.numerics import widened
+from cellax.core.protocol import part_of, ref_of
+from cellax.core.types import Arrays, PyTree
+from cellax.program.skeleton import Skeleton, is_numeric, split
+from cellax.program.trace import types_of
+from cellax.runtime.as_python import as_jax_array, attempt, try_as_python
+from cellax.transforms.autodiff.microbatch import split_rows
+from cellax.transforms.autodiff.objective import Objective, check_output
+
+
+class PythonObjective:
+    """As `Objective`, but `reads_a_param` and `as_function` serve only after `value_and_grad`."""
+
+    def __init__(
+        self,
+        call: Callable[[list[jax.Array]], Any],
+        arrays: Arrays,
+        *,
+        name: str,
+        has_aux: bool,
+        microbatch: int | None,
+        params: Sequence[Param] = (),
+        point_count: int = 0,
+    ) -> None:
+        self._call, self._arrays = call, list(map(as_jax_array, arrays))
+        self._name, self._has_aux, self._microbatch = name, has_aux, microbatch
+        self._params, self._point_count = params, point_count
+        self._wholes = list({id(ref): ref for ref in map(ref_of, params)}.values())
+        self._before: list[tuple[jax.Ref, jax.Array]] = []
+        self._loss_at: Callable[[Arrays], jax.Array] = self._replayed
+        self.reads_a_param = False
+
+    @functools.cached_property
+    def _traced(self) -> Objective:
+        return Objective(
+            self._call,
+            self._arrays,
+            name=self._name,
+            has_aux=self._has_aux,
+            microbatch=self._microbatch,
+            params=self._params,
+            point_count=self._point_count,
+        )
+
+    def value_and_grad(self, scale: ArrayLike = 1.0) -> tuple[Any, list[jax.Array]]:
+        done = try_as_python(functools.partial(self._all_pieces, scale))
+        if done is None:
+            self.reads_a_param = self._traced.reads_a_param
+            self._loss_at = self._traced.as_function()
+            return self._traced.value_and_grad(scale)
+        self._before = [(ref, refs.load(ref)) for ref in done.changed]
+        return done.commit()
+
+    def as_function(self) -> Callable[[Arrays], jax.Array]:
+        return lambda params: self._loss_at(params)
+
+    def _replayed(self, params: Arrays) -> jax.Array:
+        with Journal(self._before).opened():
+            return self._traced.as_function()(params)
+
+    def _all_pieces(self, scale: ArrayLike) -> tuple[PyTree, list[jax.Array]]:
+        groups = split_rows(self._arrays, self._point_count, self._microbatch)
+        if groups[0].total == 1:
+            skeleton, outputs, grads = self._piece(self._arrays, scale)
+            return skeleton.fill(outputs), grads
+        totals: list[jax.Array] = []
+        for pieces in groups:
+            for index in pieces.indices():
+                piece = pieces.take(self._arrays, index)
+                skeleton, outputs, grads = self._piece(piece, scale * pieces.weight)
+                if any(x.ndim for x in outputs) or (len(outputs) > 1 and groups[0].size == 1):
+                    raise NeedsTrace  # Only a trace tells which results have an entry for each row.
+                parts = [*(pieces.weight * widened(x) for x in outputs), *map(widened, grads)]
+                totals = list(map(jnp.add, totals, parts)) if totals else parts
+        results = [
+            total.astype(x.dtype) if numerics.is_inexact(x.dtype) else total
+            for total, x in zip(totals, [*outputs, *grads], strict=True)
+        ]
+        return skeleton.fill(results[: len(outputs)]), results[len(outputs) :]
+
+    def _piece(self, arrays: Arrays, seed: ArrayLike) -> tuple[Skeleton, Arrays, list[jax.Array]]:
+        count, seen = len(self._wholes), []
+
+        def loss(points: list[jax.Array]) -> tuple[jax.Array, PyTree]:
+            call = functools.partial(self._call, [*points[count:], *arrays[self._point_count :]])
+            done = attempt(call, zip(self._wholes, points, strict=False))
+            outputs, skeleton = split(done.result, is_numeric)
+            outputs = list(map(as_jax_array, outputs))
+            check_output(skeleton.fill(types_of(outputs)), self._name, self._has_aux)
+            self.reads_a_param |= any(id(ref) in done.journal.read_ids for ref in self._wholes)
+            seen.append((skeleton, done.changed))
+            return outputs[0], (outputs, done.new_values)
+
+        points = [*map(refs.load, self._wholes), *arrays[: self._point_count]]
+        value, backward, (outputs, new) = jax.vjp(loss, points, has_aux=True)
+        with scope.differentiating():
+            (grads,) = backward(jnp.ones_like(value) * jnp.asarray(seed, value.dtype))
+        skeleton, changed = seen.pop()
+        refs.store_all(changed, new)
+        of_wholes = dict(zip(map(id, self._wholes), grads, strict=False))
+        of_params = [part_of(param, of_wholes[id(ref_of(param))]) for param in self._params]
+        return skeleton, outputs, [*of_params, *grads[count:]]

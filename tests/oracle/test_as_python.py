@@ -1,0 +1,28 @@
+"""The random programs under `jax.disable_jit()`, where our transforms run as plain Python."""
+
+import jax
+import pytest
+
+from cellax.runtime import as_python
+from oracle import running
+from oracle.test_oracle import COUNT, SEED, SOAK, error_of, first_cases, shrunk
+
+SHARE = 25 if SOAK else 15
+
+
+@pytest.mark.parametrize("part", range(max(COUNT // 20 // SHARE, 2)))
+def test_random_programs_as_python(part):
+    with jax.disable_jit():
+        for case in first_cases(f"{SEED}, as Python, part {part}", SHARE):
+            if error := error_of(case := case._replace(compiled=True)):
+                error.add_note(f"The program: {case}\nShrunk: {shrunk(case, error)}")
+                raise error
+
+
+def test_the_oracle_catches_a_write_that_stays_in_the_journal(monkeypatch):
+    program = [("scan", 0, [("add", "cell", "all")])]
+    with jax.disable_jit():
+        running.check("eager", program)
+        monkeypatch.setattr(as_python.Attempt, "commit", lambda done: done.result)
+        with pytest.raises(AssertionError, match="cell"):
+            running.check("eager", program)
