@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from cellax.core.labels import as_written
 from cellax.core.numerics import is_array, type_text
 from cellax.core.opaque import Composite, Opaque, hides_arrays
 from cellax.core.types import Policy, PyTree
@@ -66,11 +67,12 @@ def check_callback(name: str, fn: object, parameters: str, result: str) -> None:
     wanted = f"a function ({parameters}) -> {result}"
     if not callable(fn):
         refuse(name, fn, wanted)
-    inner = fn.func if isinstance(fn, functools.partial) else fn
+    plain = _as_written(fn)
+    inner = plain.func if isinstance(plain, functools.partial) else plain
     if hasattr(inner.__init__ if isinstance(inner, type) else inner, "__wrapped__"):  # type: ignore[misc]
         return  # A decorator may supply some of the arguments that it shows.
     try:
-        signature = inspect.signature(fn, follow_wrapped=False)
+        signature = inspect.signature(plain, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-in functions have none.
         return
     try:
@@ -78,6 +80,13 @@ def check_callback(name: str, fn: object, parameters: str, result: str) -> None:
     except TypeError:
         names = ", ".join(signature.parameters)
         raise TypeError(f"{name} must be {wanted}, but {shown(fn)} takes ({names}).") from None
+
+
+def _as_written(fn: Any) -> Any:
+    if isinstance(fn, functools.partial):
+        return functools.partial(_as_written(fn.func), *fn.args, **fn.keywords)
+    is_module = isinstance(fn, Composite) and not hasattr(fn, "__wrapped__")
+    return as_written(fn.__call__ if is_module else fn)
 
 
 def check_transformation(name: str, tx: object) -> None:

@@ -80,6 +80,7 @@ class Composite(Opaque):
     _cx_snapshot: tuple[str, ...]
 
     _cx_unviewed: ClassVar[tuple[str, ...]] = ()  # The attributes that `view` leaves as they are.
+    _cx_has_members: ClassVar[bool] = False  # Whether an index follows its path, as in a list's.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)

@@ -21,7 +21,7 @@ def unsupported(part: str) -> str:
 
 
 try:
-    from jax._src import callback, config, core, mesh, util
+    from jax._src import callback, config, core, mesh, source_info_util, util
     from jax._src.array import ArrayImpl
     from jax._src.interpreters import pxla
     from jax._src.state import types
@@ -145,6 +145,12 @@ def primitive_name(eqn: JaxprEqn) -> str:
 def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     """`eqn.params`, also for a primitive that is written as a class."""
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:
+    """The names in the equation's name stack, and for each whether it is that of a transform."""
+    stack = eqn.source_info.name_stack.stack
+    return [(scope.name, isinstance(scope, source_info_util.Transform)) for scope in stack]
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:

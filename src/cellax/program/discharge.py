@@ -19,6 +19,8 @@ from cellax.private_jax import internals
 from cellax.program.primitives import lookup, opened
 from cellax.program.rules import Box, Values
 
+_NO_NAMES = source_info_util.NameStack()
+
 
 def discharge(
     program: ClosedJaxpr, state: Arrays, arrays: Arrays
@@ -50,9 +52,9 @@ def as_array(literal: Literal) -> jax.Array:
 
 
 @contextlib.contextmanager
-def context_of(eqn: JaxprEqn) -> Iterator[None]:
+def context_of(eqn: JaxprEqn, within: source_info_util.NameStack = _NO_NAMES) -> Iterator[None]:
     """The source line, names and settings under which the equation was traced."""
     source = eqn.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
+    names = source_info_util.current_name_stack() + within + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
         yield

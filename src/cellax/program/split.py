@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.source_info_util import NameStack
 
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
@@ -20,8 +21,9 @@ class _Value:
 
 
 class _Step:
-    def __init__(self, eqn: JaxprEqn, operands: list[_Value]) -> None:
+    def __init__(self, eqn: JaxprEqn, operands: list[_Value], names: NameStack) -> None:
         self.eqn, self.operands = eqn, operands
+        self.names = names  # Those of the calls that it was taken out of.
         self.results = [_Value(self) for _ in eqn.outvars]
 
 
@@ -36,7 +38,7 @@ class Deferred:
     ) -> None:
         traced, (early, late) = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
         steps: list[_Step] = []
-        results = _flatten(traced, [], steps)
+        results = _flatten(traced, [], steps, NameStack())
         count = len(results) - len(late)
         self._late_values = results[count:]
 
@@ -56,7 +58,7 @@ class Deferred:
 
 
 def _flatten(
-    program: Jaxpr | ClosedJaxpr, inputs: list[_Value], steps: list[_Step]
+    program: Jaxpr | ClosedJaxpr, inputs: list[_Value], steps: list[_Step], names: NameStack
 ) -> list[_Value]:
     """Lists the equations with those of inner calls in their place, so that they split too."""
     jaxpr = opened(program)
@@ -71,9 +73,9 @@ def _flatten(
         primitive = lookup(eqn)
         if primitive.role is Role.CALL and not _has_shardings(eqn):
             (body,) = primitive.bodies(eqn)
-            results = _flatten(body.program, operands, steps)
+            results = _flatten(body.program, operands, steps, names + eqn.source_info.name_stack)
         else:
-            steps.append(_Step(eqn, operands))
+            steps.append(_Step(eqn, operands, names))
             results = steps[-1].results
         values.update(zip(eqn.outvars, results, strict=True))
     return [value_of(atom) for atom in jaxpr.outvars]
@@ -87,7 +89,7 @@ def _has_shardings(eqn: JaxprEqn) -> bool:
 def _run(steps: Sequence[_Step], before: dict[_Value, jax.Array]) -> dict[_Value, jax.Array]:
     known = dict(before)
     for step in steps:
-        with context_of(step.eqn):
+        with context_of(step.eqn, step.names):
             results = internals.bind(step.eqn, _looked_up(step.operands, known))
         known.update(zip(step.results, results, strict=True))
     return known

@@ -50,6 +50,7 @@ class Optimizer(Module):
     """
 
     _cx_unviewed = ("_params",)
+    _cx_unlabelled = ("minimize", "_minimize")
 
     def __init__(
         self,

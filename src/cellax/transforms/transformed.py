@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from cellax.core.checks import check_function
 from cellax.core.opaque import Composite
+from cellax.trees.calls import takes_a_label, with_label
+from cellax.trees.module import Module
 
 
 class Transformed(Composite):
@@ -17,6 +19,13 @@ class Transformed(Composite):
             if hasattr(fn, name):
                 setattr(self, name, getattr(fn, name))
         self.__wrapped__ = self._fn = fn
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        # The label goes inside, where a cached call does not pay for it.
+        if isinstance(self._fn, Transformed):
+            self._fn.__set_name__(owner, name)
+        elif issubclass(owner, Module) and takes_a_label(name, self._fn):
+            self._fn = with_label(self._fn)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]

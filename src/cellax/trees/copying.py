@@ -10,6 +10,7 @@ from cellax.core.protocol import describe
 from cellax.core.reach import reachable_cells
 from cellax.core.types import PyTree
 from cellax.core.view import View
+from cellax.trees.lineage import note_copy
 
 
 def rebuild(tree: PyTree, new_leaf: Callable[[str, Any], Any]) -> PyTree:
@@ -18,11 +19,14 @@ def rebuild(tree: PyTree, new_leaf: Callable[[str, Any], Any]) -> PyTree:
 
 
 def substitute(
-    tree: PyTree, replacements: Mapping[int, object], *, snapshot: bool = False
+    tree: PyTree, replacements: Mapping[int, object], *, snapshot: bool = False, rows: object = None
 ) -> PyTree:
-    """A copy of `tree` with `replacements[id(leaf)]` for each leaf that has one."""
+    """A copy of `tree` with `replacements[id(leaf)]` for each leaf that has one.
+
+    If the copy is of a stack's member, `rows` says which.
+    """
     copier = Copier(lambda _, leaf: leaf, snapshot)
-    copier.replacements = replacements
+    copier.replacements, copier.rows = replacements, rows
     twin = copier.copy(tree, "")
     refuse_originals(twin, replacements, replacements.values())
     return twin
@@ -47,6 +51,7 @@ class Copier:
         self.new_leaf, self.snapshot = new_leaf, snapshot
         self.twins: dict[int, PyTree] = {}
         self.replacements: Mapping[int, object] = {}  # By id, for leaves and views.
+        self.rows: object = None
         self.depth = 0
 
     def copy(self, node: PyTree, path: str) -> PyTree:
@@ -70,6 +75,7 @@ class Copier:
     def _copy_composite(self, node: Composite, path: str) -> Composite:
         # Made before its attributes, for a bound method among them leads back here.
         twin = self.twins[id(node)] = Composite.__new__(type(node))
+        note_copy(node, twin, self.rows)
         if self.snapshot or hasattr(node, "_cx_snapshot"):
             object.__setattr__(twin, "_cx_snapshot", ())
         self.depth += 1

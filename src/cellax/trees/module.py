@@ -3,7 +3,7 @@
 import abc
 import inspect
 import types
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
@@ -13,6 +13,7 @@ from cellax.core.opaque import Composite, attributes
 from cellax.core.protocol import give_name
 from cellax.core.types import PyTree
 from cellax.trees import paths
+from cellax.trees.calls import takes_a_label, with_label
 from cellax.trees.copying import refuse_originals
 from cellax.trees.frozen import WHY_FROZEN, freeze
 from cellax.trees.paths import cells
@@ -52,12 +53,16 @@ class Module(Composite, metaclass=_Freezing):
 
     __slots__ = ("_cx_frozen",)
     _cx_frozen: bool
+    _cx_unlabelled: ClassVar[tuple[str, ...]] = ()  # Methods whose work is not the module's own.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # `dataclass` leaves alone what a class defines itself.
         if cls.__repr__ is Module.__repr__:
             cls.__repr__ = Module.__repr__  # type: ignore[method-assign]
+        for name, value in list(vars(cls).items()):
+            if takes_a_label(name, value) and name not in cls._cx_unlabelled:
+                setattr(cls, name, with_label(value))
 
     def __init__(self) -> None:
         pass  # Without this, `object` would accept any arguments, for we define `__new__`.

@@ -38,6 +38,7 @@ from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.columns import Columns, columns_of, sample_member, traced_arrays, without_rows
 from cellax.trees.copying import substitute
+from cellax.trees.lineage import note_copy
 from cellax.trees.module import Module
 from cellax.trees.paths import cell_paths, cells
 from cellax.trees.rows import choice_of
@@ -69,6 +70,7 @@ class Stack(Module):
         Cell | jax.Array, ...
     ]  # Those cells; in a snapshot, the arrays that stand for them.
     _count: int
+    _cx_has_members = True
 
     def __init__(self, factory: Callable[[], PyTree], count: int) -> None:
         check_integer("count", count)
@@ -193,7 +195,7 @@ class Stack(Module):
     def unstack(self) -> list[PyTree]:
         """The members as a list of separate copies. Shared cells stay shared."""
         return [
-            substitute(self._tree, {id(part): _row(part, i) for part in self._per_member()})
+            substitute(self._tree, {id(part): _row(part, i) for part in self._per_member()}, rows=i)
             for i in range(self._count)
         ]
 
@@ -240,12 +242,15 @@ class Stack(Module):
 
     def _rows(self, choice: Choice) -> PyTree:
         rows = {id(part): _rows_of(part, choice) for part in self._per_member()}
-        member = substitute(self._tree, rows)
+        member = substitute(
+            self._tree, rows, rows="traced" if numerics.is_traced(choice) else choice
+        )
         if not shape_of(choice):
             return member
         twin = Composite.__new__(type(self))
         own = {"_tree": member, "_stacked": tuple(rows.values()), "_count": shape_of(choice)[0]}
         twin.__setstate__(self.__getstate__() | own)
+        note_copy(self, twin)
         return twin
 
     def __setitem__(self, index: Index, member: PyTree) -> None:

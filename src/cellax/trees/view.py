@@ -18,6 +18,7 @@ from cellax.core.types import DType, PyTree
 from cellax.core.view import Viewed
 from cellax.trees import paths
 from cellax.trees.copying import Copier, refuse_originals
+from cellax.trees.lineage import note_copy
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 
@@ -78,6 +79,7 @@ class _Viewer(Copier):
 
     def _copy_composite(self, node: Composite, path: str) -> Composite:
         twin = self.twins[id(node)] = Composite.__new__(type(node))
+        note_copy(node, twin)
         children = [
             child if name in node._cx_unviewed else self.copy(child, join(path, name))
             for name, child in COMPOSITE.children(node)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cellax.core.checks import check_function, check_hashable, check_type
+from cellax.core.labels import as_written
 from cellax.core.types import Args, Kwargs
 from cellax.private_jax.internals import trace_settings
 from cellax.util._keys import typed_key
@@ -115,7 +116,7 @@ def _function_key(f: Any) -> Hashable:
         return _function_key(f.__func__), id(f.__self__)
     if isinstance(f, functools.partial):
         return _function_key(f.func), _arguments_key(f.args, f.keywords)
-    if isinstance(f, types.FunctionType):
+    if isinstance(f := as_written(f), types.FunctionType):
         return (
             f.__code__,
             id(f.__globals__),
