@@ -52,6 +52,7 @@ class Optimizer(Module):
     """
 
     _cx_unviewed = ("_params",)
+    _cx_unlabelled = ("minimize", "_minimize")
     grad_norm: Metric | None = None
     update_norm: Metric | None = None
 
