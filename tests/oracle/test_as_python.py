@@ -7,10 +7,10 @@ from cellax.runtime import as_python
 from oracle import running
 from oracle.test_oracle import COUNT, SEED, SOAK, error_of, first_cases, shrunk
 
-SHARE = 25 if SOAK else 15
+SHARE = 20 if SOAK else 6  # Each operation compiles on its own, which takes seconds.
 
 
-@pytest.mark.parametrize("part", range(max(COUNT // 20 // SHARE, 2)))
+@pytest.mark.parametrize("part", range(max(COUNT // 50 // SHARE, 1)))
 def test_random_programs_as_python(part):
     with jax.disable_jit():
         for case in first_cases(f"{SEED}, as Python, part {part}", SHARE):

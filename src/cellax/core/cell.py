@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.core import indexing, numerics, pending, refs
+from cellax.core.display import rendered
 from cellax.core.numerics import loses_its_kind, type_text
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.placeholders import placeholder
@@ -257,6 +258,12 @@ class Cell(Opaque):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type_text(self)})"
+
+    def __treescope_repr__(self, path: str | None, renderer: Any) -> Any:
+        # To look at a lazy cell must not fill it.
+        if self._ref is None or pending.is_pending(self._ref) or not internals.is_eager():
+            return NotImplemented
+        return rendered(type(self), {"value": self.get()}, path, renderer)
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -5,23 +5,30 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from cellax.core.cell import Cell
 from cellax.core.checks import check_function
 from cellax.core.nodes import variables_of
+from cellax.core.numerics import is_array
 from cellax.core.protocol import cell_of, traits
 from cellax.core.reach import reachable_cells
 from cellax.core.refs import Use
 from cellax.core.types import Args, Arrays, Kwargs
 from cellax.debug.printing import Printer
+from cellax.debug.summary import summary
+from cellax.program.flops import count_flops
 from cellax.program.trace import Program, trace_call
 from cellax.runtime.lowering import temporary_bytes
 from cellax.runtime.signature import Parameters
+from cellax.trees.module import Module
 
 
 def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection":
     """Traces `fn(*args, **kwargs)` and runs nothing. Print the result to see the program.
 
-    The result has `reads`, `writes` and `accumulates`, which are lists of cells, and
+    Arguments may be `ShapeDtypeStruct`s. The result has `flops`, `summary()`, `reads`, `writes`
+    and `accumulates`, of which the last three are lists of cells, and
     `temp_bytes`, which is XLA's figure for the temporary memory of the compiled call.
 
     >>> calls, gain = cx.State(0), cx.Param(2.0)
@@ -36,13 +43,18 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
       return c
     """
     check_function(fn)
-    program, arrays = trace_call(fn, args, kwargs)
-    return Inspection(program, arrays, _variable_names(fn, args, kwargs))
+    program, arrays = trace_call(fn, args, kwargs, _stands_for_array)
+    return Inspection(program, arrays, _variables(fn, args, kwargs))
+
+
+def _stands_for_array(leaf: object) -> bool:
+    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 class Inspection:
-    def __init__(self, program: Program, arrays: Arrays, names: Mapping[Cell, str]) -> None:
-        self._program, self._arrays = program, arrays
+    def __init__(self, program: Program, arrays: Arrays, variables: Mapping[str, Any]) -> None:
+        self._program, self._arrays, self._variables = program, arrays, variables
+        names = {cell: path for path, cell in reachable_cells(variables)}
         owners = [cell_of(ref) for ref in program.refs]
         labels = [
             "ref" if c is None else traits(c).name or names.get(c) or type(c).__name__
@@ -61,20 +73,31 @@ class Inspection:
     def temp_bytes(self) -> int:
         return temporary_bytes(self._program, self._arrays)
 
+    @functools.cached_property
+    def flops(self) -> int:
+        """Of products and convolutions: two for each multiply-add, times the lengths of loops."""
+        return count_flops(self._program.jaxpr)
+
+    def summary(self) -> str:
+        """A table with a row for each module: path, class, parameters, bytes and FLOPs."""
+        return summary(self._program.jaxpr, self._variables)
+
     def __repr__(self) -> str:
         jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
         names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
         return "\n".join(Printer().block(self._program.name, jaxpr, names))
 
 
-def _variable_names(fn: Any, args: Args, kwargs: Kwargs) -> dict[Cell, str]:
-    """Names for the cells that no module has named: the variables and arguments that hold them."""
+def _variables(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """The arguments and variables of `fn`, which name what no module has named."""
     variables = Parameters(fn, (), ()).named_leaves(args, kwargs)
+    if isinstance(owner := getattr(fn, "__self__", fn), Module):
+        variables["self"] = owner
     while hasattr(fn, "__wrapped__"):
         fn = fn.__wrapped__
     if isinstance(function := getattr(fn, "__func__", fn), types.FunctionType):
         variables |= variables_of(function)
-    return {cell: path for path, cell in reachable_cells(variables)}
+    return variables
 
 
 def _made_distinct(labels: list[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.numerics import is_traced
+from cellax.core.numerics import is_array, is_traced
 from cellax.core.protocol import cell_of, describe, stand_in, traits
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.refs import Use
@@ -90,10 +90,13 @@ def trace(
 
 
 def trace_call(
-    fn: Callable[..., PyTree], args: Args, kwargs: Kwargs
+    fn: Callable[..., PyTree],
+    args: Args,
+    kwargs: Kwargs,
+    is_input: Callable[[object], bool] = is_array,
 ) -> tuple[Program, list[jax.Array]]:
     """Traces `fn(*args, **kwargs)` over the arrays among the arguments, which it also returns."""
-    arrays, skeleton = split((args, kwargs))
+    arrays, skeleton = split((args, kwargs), is_input)
     program = trace(lambda traced, _: skeleton.call(fn, traced), types_of(arrays), name=name_of(fn))
     return program, arrays
 

@@ -6,6 +6,7 @@ import types
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from cellax.core.cell import Cell
+from cellax.core.display import rendered
 from cellax.core.kinds import Param
 from cellax.core.nodes import join
 from cellax.core.numerics import is_array, type_text
@@ -100,6 +101,10 @@ class Module(Composite, metaclass=_Freezing):
         wrappers = {name: x for name, x in attributes(self).items() if _is_foreign_wrapper(x)}
         refuse_originals(wrappers, memo)
         return twin
+
+    def __treescope_repr__(self, path: str | None, renderer: Any) -> Any:
+        parts = {name or "contents": part for name, part in self._cx_parts().items()}
+        return rendered(type(self), parts, path, renderer)
 
     def __repr__(self) -> str:
         if (snapshot := self._cx_arrays()) is not None:
