@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import cellax as cx
 from cellax.private_jax.direct_call import direct_calls_work
@@ -108,5 +109,16 @@ def run_page(name):
     """Runs the Python blocks of a page of the docs, in order, and returns their variables."""
     variables = {"__name__": "__main__"}
     for block in blocks_of(name, "python"):
+        if "from flax" in block:
+            need_flax()
         exec(compile(block, str(name), "exec", dont_inherit=True), variables)
     return variables
+
+
+# From 0.12.2, `jax.grad` refuses a `jax.checkpoint` that reads a `Param`, unless this flag is on.
+JAX_DIFFERENTIATES_ITS_CHECKPOINT = jax.__version_info__ < (0, 12, 2) or jax.config.jax_remat3
+
+
+def need_flax():
+    """Flax uses private parts of JAX, and may not import until it has caught up with a release."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -57,7 +57,7 @@ def test_a_cell_in_host_memory_stays_there():
     step = cx.jit(lambda x: cell.set(jax.device_put(cell[...], jax.memory.Space.Device) + x))
     for _ in range(2):
         step(jnp.asarray(VALUES))
-    assert cell[...].sharding.memory_kind == "pinned_host"
+    assert cell.sharding.memory_kind == "pinned_host"
     np.testing.assert_array_equal(cell[...], 3 * VALUES)
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from support import assert_close, bytes_of, run_page
+from support import assert_close, bytes_of, need_flax, run_page
 
 import cellax as cx
+
+nnx = need_flax()
 
 
 @pytest.fixture(scope="module")

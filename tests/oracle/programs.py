@@ -5,6 +5,8 @@ import itertools
 import random
 from typing import NamedTuple
 
+from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT
+
 from oracle import reference
 from oracle.reference import is_block, transform_of
 
@@ -93,6 +95,8 @@ class Place(NamedTuple):
             return option != 1 and "lax.cond" not in self.around
         if kind == "jax.checkpoint" and {"jax.vmap", "jax.grad"} <= set(self.bare()):
             return False  # With `JAX_REMAT3`, JAX raises if that reads a ref.
+        if kind == "jax.checkpoint" and "jax.grad" in self.bare():
+            return JAX_DIFFERENTIATES_ITS_CHECKPOINT
         if is_while or kind == "lax.cond":
             return "jax.vmap" not in self.bare() and "jax.grad" not in self.bare()[:-1]
         return True

@@ -7,6 +7,7 @@ import os
 import jax
 import jax.numpy as jnp
 import pytest
+from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT
 
 from cellax.core import refs
 from cellax.program import trace
@@ -75,6 +76,8 @@ FOUND = {
 
 @pytest.mark.parametrize("case", FOUND.values(), ids=FOUND)
 def test_programs_that_the_search_has_found(case):
+    if "jax.checkpoint" in repr(case) and not JAX_DIFFERENTIATES_ITS_CHECKPOINT:
+        pytest.skip("This JAX refuses the program.")
     running.check(*case)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import Bag, assert_close, normal
+from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT, Bag, assert_close, normal
 
 import cellax as cx
 
@@ -138,6 +138,7 @@ def test_bare_refs_with_indices_and_as_scanned_rows():
     assert table[...].tolist() == [[0, 2], [0, 4], [0, 6]]
 
 
+@pytest.mark.skipif(not JAX_DIFFERENTIATES_ITS_CHECKPOINT, reason="This JAX refuses it.")
 def test_a_backward_checkpoint_of_jax_still_saves_memory():
     w = cx.Param(normal(64, 64))
 

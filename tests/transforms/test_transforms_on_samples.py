@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from samples import READ_ONLY, SAMPLES, WRITE_ONLY_STATE, Memory, Noisy, X, build
-from support import assert_close, normal, state_of
+from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT, assert_close, normal, state_of
 
 import cellax as cx
 
@@ -128,7 +128,13 @@ def test_reference_gradients_match_finite_differences_of_the_eager_run(sample):
 @pytest.mark.parametrize("sample", WRITE_ONLY_STATE)
 def test_jax_grad_on_code_that_writes_state(sample, inner, outer):
     m = build(sample)
-    of_x = outer(jax.grad(loss_of(inner(twice(m)))))(X)
+    before, gradient = state_of(m), outer(jax.grad(loss_of(inner(twice(m)))))
+    try:
+        of_x = gradient(X)
+    except NotImplementedError:
+        assert inner is jax.checkpoint and not JAX_DIFFERENTIATES_ITS_CHECKPOINT
+        assert_close(state_of(m), before)
+        return
     assert_close((of_x, state_of(m)), (eager_gradients(sample)[1], eager(sample)[1]), 1e-4)
 
 

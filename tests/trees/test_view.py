@@ -36,7 +36,7 @@ def test_mixed_precision_moves_every_weight_and_keeps_statistics_wide():
     step = cx.jit(lambda: opt.minimize(loss))
     for _ in range(200):
         step()
-    assert "bfloat16[16,8] = dot_general" in str(cx.inspect(loss))
+    assert "bf16[16,8] = dot_general" in str(jax.make_jaxpr(loss)())
     assert (net.linear.weight[...] != before).all() and net.calls[...] == 200
     assert {cell.dtype for cell in cx.cells(net.norm).values()} == {np.dtype(t) for t in "fi"}
 

@@ -261,9 +261,10 @@ class Cell(Opaque):
 
     def __treescope_repr__(self, path: str | None, renderer: Any) -> Any:
         # To look at a lazy cell must not fill it.
-        if self._ref is None or pending.is_pending(self._ref) or not internals.is_eager():
-            return NotImplemented
-        return rendered(type(self), {"value": self.get()}, path, renderer)
+        with contextlib.suppress(RuntimeError):  # It has lost its value.
+            if internals.is_eager() and not pending.is_pending(self._live_ref()):
+                return rendered(type(self), {"value": self.get()}, path, renderer)
+        return NotImplemented
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

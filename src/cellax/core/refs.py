@@ -162,6 +162,12 @@ def _note_access(ref: jax.Ref) -> None:
         traced.accessed[id(ref)] = ref
 
 
+def has_gradient(ref: jax.Ref) -> bool:
+    # Some versions of JAX turn the name of a kind into an object, so a new type tells which.
+    aval = jax.typeof(ref)
+    return aval.kind != jax.ref.AbstractRef(aval.inner_aval, kind=NO_GRADIENT).kind
+
+
 def is_on_host(ref: jax.Ref) -> bool:
     return ref.aval.memory_space is jax.memory.Space.Host
 
@@ -180,11 +186,9 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
         adopt([ref], [placed_copy(ref, value)])
     elif (journal := scope.current.journal) is not None and id(ref) in owners:
         check_spread(ref, value)
-        has_gradient = jax.typeof(ref).kind != NO_GRADIENT
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
-        journal.write(
-            ref, value if has_gradient else _stop_gradient(value), has_gradient=has_gradient
-        )
+        flows = has_gradient(ref)
+        journal.write(ref, value if flows else _stop_gradient(value), has_gradient=flows)
     else:
         _note_access(ref)
         if (traced := scope.current.scope) is None:
@@ -194,7 +198,7 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
             traced.last_written = ref
         check_spread(ref, value)
         value = placement.as_type(value, jax.typeof(ref).inner_aval)
-        ref[...] = _stop_gradient(value) if jax.typeof(ref).kind == NO_GRADIENT else value
+        ref[...] = value if has_gradient(ref) else _stop_gradient(value)
 
 
 def check_width(ref: jax.Ref) -> None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
+TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.2")
 
 
 def unsupported(part: str) -> str:

@@ -56,7 +56,7 @@ class Trial:
         places = [*range(len(program.refs), len(state)), *range(self.first_array, len(self.types))]
         self.axes = dict(zip(places, axes, strict=True))
         self.frozen = frozenset(
-            [i for i, ref in enumerate(state) if jax.typeof(ref).kind == refs.NO_GRADIENT]
+            [i for i, ref in enumerate(state) if not refs.has_gradient(ref)]
             + [i for i, aval in enumerate(self.types) if not numerics.is_inexact(aval.dtype)]
         )
 

@@ -26,6 +26,6 @@ def note_copy(original: Composite, twin: Composite, rows: object = None) -> None
 
 
 def living_ancestor(lineage: Lineage) -> Composite | None:
-    """The module itself or, if it was a passing copy, the nearest original that lives."""
-    modules = (token.module() for token, _ in reversed(lineage))
+    """The oldest that lives, since a passing copy may still wait for the collector."""
+    modules = (token.module() for token, _ in lineage)
     return next((module for module in modules if module is not None), None)

@@ -240,7 +240,7 @@ def test_merges(mapper, count):
 
 
 def test_bad_merges_raise():
-    for value, merge in ((0.0, "max"), (True, "sum")):
+    for value, merge in ((0.0, "median"), (True, "sum")):
         with pytest.raises((ValueError, TypeError), match="merge"):
             cx.State(value, merge=merge)
 
