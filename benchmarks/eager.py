@@ -64,7 +64,7 @@ def eager_call() -> Iterator[Row]:
             f"An eager call of 8 `Linear` layers of {width}", "Flax NNX", 1
         )
 
-    weights, x, _ = problem(32, DEPTH)
+    weights, (x, _) = problem(32, DEPTH)
     models = {"cellax": cx.wrap(weights), "Flax NNX": NnxNetwork(weights).layers}
     runs = {name: functools.partial(forward, layers, x) for name, layers in models.items()}
     check_same({name: run() for name, run in runs.items()})

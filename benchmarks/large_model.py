@@ -46,7 +46,7 @@ class Block(cx.Module):
 
 class Net(cx.Module):
     def __init__(self, rng: cx.Rng) -> None:
-        self.embedding = cx.nn.Embedding(WORDS, WIDTH, rng=rng)
+        self.embedding = cx.nn.Embed(WORDS, WIDTH, rng=rng)
         self.blocks = cx.LayerScan(lambda: Block(rng), LAYERS, remat=1)
         self.head = cx.nn.Linear(WIDTH, WORDS, bias=False, rng=rng)
 

@@ -18,9 +18,10 @@ from timing import Run
 import cellax as cx
 
 TX = optax.adam(1e-3)
+Batch = tuple[Any, ...]  # The arguments of a step, whose leaves are x and y.
 
 
-def problem(width: int, depth: int) -> tuple[Any, jax.Array, jax.Array]:
+def problem(width: int, depth: int, rows: int = 16) -> tuple[Any, Batch]:
     random = np.random.default_rng(0)
 
     def normal(*shape: int) -> jax.Array:
@@ -29,7 +30,7 @@ def problem(width: int, depth: int) -> tuple[Any, jax.Array, jax.Array]:
     weights = [
         {"w": normal(width, width) / width**0.5, "b": normal(width) / 10} for _ in range(depth)
     ]
-    return weights, normal(16, width), normal(16, width)
+    return weights, (normal(rows, width), normal(rows, width))
 
 
 def forward(layers: Any, x: jax.Array) -> jax.Array:
@@ -64,26 +65,34 @@ class Learner(cx.Module):
         self.target = cx.SlowModel(self.net, rate=rate)
         self.opt = cx.Optimizer(self.net, TX)
 
-    @cx.jit
-    def step(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def train(self, *batch: Any) -> jax.Array:
+        x, y = jax.tree.leaves(batch)
         loss = self.opt.minimize(lambda: error(forward(self.net, x), forward(self.target, x), y))
         self.target.update()
         return loss
 
+    step = cx.jit(train)
+    guarded_step = cx.jit(cx.atomic(train))
 
-def in_cellax(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
+
+def in_cellax(weights: Any, batch: Batch, rate: float) -> Run:
     learner = Learner(weights, rate)
-    return lambda: learner.step(x, y)
+    return lambda: learner.step(*batch)
 
 
-def by_hand(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
-    return threaded(_hand_step(rate), (weights, weights, TX.init(weights)), x, y)
+def guarded(weights: Any, batch: Batch, rate: float) -> Run:
+    learner = Learner(weights, rate)
+    return lambda: learner.guarded_step(*batch)[0]
+
+
+def by_hand(weights: Any, batch: Batch, rate: float) -> Run:
+    return threaded(_hand_step(rate), (weights, weights, TX.init(weights)), *batch)
 
 
 @functools.cache
 def _hand_step(rate: float) -> Any:
-    def step(state: Any, x: jax.Array, y: jax.Array) -> tuple[Any, jax.Array]:
-        net, target, moments = state
+    def step(state: Any, *batch: Any) -> tuple[Any, jax.Array]:
+        (x, y), (net, target, moments) = jax.tree.leaves(batch), state
         loss, grads = jax.value_and_grad(lambda w: error(forward(w, x), forward(target, x), y))(net)
         updates, moments = TX.update(grads, moments, net)
         net = optax.apply_updates(net, updates)
@@ -97,10 +106,11 @@ class NnxNetwork(nnx.Module):
         self.layers = nnx.data(jax.tree.map(lambda x: nnx.Param(x.copy()), weights))
 
 
-def in_nnx(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
+def in_nnx(weights: Any, batch: Batch, rate: float) -> Run:
     """`jit_partial` with donation."""
 
-    def step(net: Any, target: Any, opt: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+    def step(net: Any, target: Any, opt: Any, *batch: Any) -> jax.Array:
+        x, y = jax.tree.leaves(batch)
         loss, grads = nnx.value_and_grad(
             lambda net, slow: error(forward(net.layers, x), slow, y), graph=False
         )(net, forward(target.layers, x))
@@ -110,21 +120,21 @@ def in_nnx(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
 
     net = NnxNetwork(weights)
     models = net, NnxNetwork(weights), nnx.Optimizer(net, TX, wrt=nnx.Param)
-    return functools.partial(nnx.jit_partial(step, *models, donate_argnums=0, graph=False), x, y)
+    return functools.partial(nnx.jit_partial(step, *models, donate_argnums=0, graph=False), *batch)
 
 
 class EquinoxNetwork(eqx.Module):
     layers: list[dict[str, jax.Array]]
 
 
-def in_equinox(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
+def in_equinox(weights: Any, batch: Batch, rate: float) -> Run:
     """`filter_jit` with donation, on state that stays flattened between the calls."""
     net = EquinoxNetwork(weights)
     leaves, structure = jax.tree.flatten((net, net, TX.init(net)))
 
     @eqx.filter_jit(donate="all-except-first")
     def step(batch: Any, leaves: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
-        (x, y), (net, target, moments) = batch, structure.unflatten(leaves)
+        (x, y), (net, target, moments) = jax.tree.leaves(batch), structure.unflatten(leaves)
         loss, grads = eqx.filter_value_and_grad(
             lambda net: error(forward(net.layers, x), forward(target.layers, x), y)
         )(net)
@@ -132,21 +142,22 @@ def in_equinox(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
         net = eqx.apply_updates(net, updates)
         return jax.tree.leaves((net, trailing(target, net, rate), moments)), loss
 
-    return threaded(lambda leaves, batch: step(batch, leaves), leaves, (x, y))
+    return threaded(lambda leaves, batch: step(batch, leaves), leaves, batch)
 
 
-def in_ninjax(weights: Any, x: jax.Array, y: jax.Array, rate: float) -> Run:
+def in_ninjax(weights: Any, batch: Batch, rate: float) -> Run:
     """`jax.jit` of `pure`, with donation."""
     net, target = (nj.Tree(lambda: weights, name=name) for name in ("net", "target"))
     opt = nj.FromOptax(TX)(name="opt")
 
-    def step(x: jax.Array, y: jax.Array) -> jax.Array:
+    def step(*batch: Any) -> jax.Array:
+        x, y = jax.tree.leaves(batch)
         slow = forward(target.read(), x)
         loss, *_ = opt(lambda: error(forward(net.read(), x), slow, y), [net])
         target.write(trailing(target.read(), net.read(), rate))
         return loss
 
-    return threaded(jax.jit(nj.pure(step), donate_argnums=0), nj.init(step)({}, x, y), x, y)
+    return threaded(jax.jit(nj.pure(step), donate_argnums=0), nj.init(step)({}, *batch), *batch)
 
 
 PEERS = {"Flax NNX": in_nnx, "Equinox": in_equinox, "ninjax": in_ninjax}

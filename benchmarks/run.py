@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import calls
 import eager
 import growth
 import guards
@@ -19,7 +20,7 @@ import views
 
 ALL = {
     benchmark.__name__: benchmark
-    for module in (steps, resnet, eager, percentiles, guards, memory, views, growth)
+    for module in (steps, calls, resnet, eager, percentiles, guards, memory, views, growth)
     for benchmark in module.BENCHMARKS
 }
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]

@@ -27,7 +27,7 @@ def trained(state: Any, loss_of: Any) -> tuple[Any, jax.Array]:
 
 
 def view() -> Iterator[Row]:
-    weights, x, _ = problem(128, 8)
+    weights, (x, _) = problem(128, 8)
     x = x.astype(jnp.bfloat16)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -55,7 +55,7 @@ class Member(cx.Module):
 
 
 def row() -> Iterator[Row]:
-    (weights, x, _), index = problem(128, 4), jnp.int32(5)
+    (weights, (x, _)), index = problem(128, 4), jnp.int32(5)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def by_hand(stack: Any, i: jax.Array, x: jax.Array) -> Any:

@@ -10,6 +10,7 @@ import cellax as cx
 from cellax.core import pending
 
 BATCH = jax.ShapeDtypeStruct((5, 4), jnp.float32)
+NUMPY_WARNS_OF_TREESCOPE = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 class Block(cx.Module):
@@ -91,6 +92,7 @@ def test_abstract_arguments_give_what_arrays_give():
     assert (abstract.temp_bytes, abstract.flops) == (real.temp_bytes, real.flops)
 
 
+@NUMPY_WARNS_OF_TREESCOPE
 def test_treescope_shows_attributes_and_values():
     layer = cx.nn.Linear(2, 1, rng=cx.Rng(0))
     layer.bias[...] = 7.25
@@ -102,6 +104,7 @@ def test_treescope_shows_attributes_and_values():
     assert "running_mean" in treescope.render_to_html(Net(), compressed=False)
 
 
+@NUMPY_WARNS_OF_TREESCOPE
 def test_treescope_leaves_a_lazy_model_empty():
     net = cx.lazy(Net)
     assert "float32[8, 4]" in treescope.render_to_text(net).replace("8,4", "8, 4")
