@@ -106,20 +106,20 @@ def search_from(seed):
 
 
 def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
-    fits = direct_call.DirectCall.fits
+    fitted = direct_call.DirectCall.fitted
 
     def fits_in_any_layout(self, arrays, first):
         for i, array in enumerate(arrays, first):
             if is_live(array):
                 self._layouts[i] = array._pjrt_layout
-        return fits(self, arrays, first)
+        return fitted(self, arrays, first)
 
-    monkeypatch.setattr(direct_call.DirectCall, "fits", fits_in_any_layout)
+    monkeypatch.setattr(direct_call.DirectCall, "fitted", fits_in_any_layout)
     with pytest.raises(AssertionError, match="Mismatched elements"):
         search_from(19)
 
 
 def test_the_search_finds_an_executable_that_is_shared_between_devices(monkeypatch):
     monkeypatch.setattr(internals, "inner_places", lambda traced, lowered: ())
-    with pytest.raises(AssertionError, match="the result has (parts|committed)"):
+    with pytest.raises(AssertionError, match=r"the result has (parts|committed)"):
         search_from(27)

@@ -185,8 +185,12 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
     if is_direct(ref):
         adopt([ref], [placed_copy(ref, value)])
     elif (journal := scope.current.journal) is not None and id(ref) in owners:
-        check_spread(ref, value)
-        value = placement.as_type(value, jax.typeof(ref).inner_aval)
+        if is_traced(ref) or is_traced(value):
+            check_spread(ref, value)
+            value = placement.as_type(value, jax.typeof(ref).inner_aval)
+        elif not is_on_host(ref):
+            with internals.outside_maps():
+                value = placed_copy(ref, value)
         flows = has_gradient(ref)
         journal.write(ref, value if flows else _stop_gradient(value), has_gradient=flows)
     else:

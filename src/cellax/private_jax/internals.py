@@ -116,6 +116,12 @@ def buffer_of(value: jax.Array) -> jax.Array:
     return getattr(value, "_base_array", value)
 
 
+def key_bits(value: object) -> Any:
+    """The array that holds the bits of a concrete PRNG key, and None for anything else."""
+    bits = getattr(value, "_base_array", None) if isinstance(value, jax.Array) else None
+    return bits if type(bits) is ConcreteArray else None
+
+
 def placeholder_ref(aval: jax.ref.AbstractRef) -> jax.Ref:
     """A ref of any type that can be traced as a constant, and has no value."""
     with outside_traces():

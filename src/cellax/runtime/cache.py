@@ -1,4 +1,4 @@
-"""A cache for what follows from a lowered program, which equal programs share."""
+"""Caches for what equal programs share."""
 
 import collections
 import hashlib
@@ -14,8 +14,8 @@ T = TypeVar("T")
 _LONGEST_TEXT = 2**24  # Longer means large constants, which an entry might keep alive.
 
 
-class ProgramCache(Generic[T]):
-    """Keyed by a hash of the program's text. Drops the entry that was used longest ago."""
+class RecentCache(Generic[T]):
+    """Drops the entry that was used longest ago."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -25,14 +25,26 @@ class ProgramCache(Generic[T]):
     def cache_clear(self) -> None:
         self._entries.clear()
 
+    def find(self, key: Hashable) -> T | None:
+        if (value := self._entries.pop(key, None)) is not None:
+            self._entries[key] = value
+        return value
+
+    def keep(self, key: Hashable, value: T) -> None:
+        self._entries[key] = value
+        if len(self._entries) > self._size:
+            self._entries.popitem(last=False)
+
+
+class ProgramCache(RecentCache[T]):
+    """Keyed by a hash of the program's text."""
+
     def get(self, lowered: jax.stages.Lowered, unsaid: Hashable, make: Callable[[], T]) -> T:
         """The value for this program, or `make()`. `unsaid` is what counts beside the text."""
         text = lowered.as_text()
         key = hashlib.sha256(text.encode()).digest(), unsaid
-        value = self._entries.pop(key, None)
-        value = make() if value is None else value
-        if len(text) < _LONGEST_TEXT:
-            self._entries[key] = value
-            if len(self._entries) > self._size:
-                self._entries.popitem(last=False)
+        if (value := self.find(key)) is None:
+            value = make()
+            if len(text) < _LONGEST_TEXT:
+                self.keep(key, value)
         return value

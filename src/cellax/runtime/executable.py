@@ -12,13 +12,15 @@ from cellax.core.protocol import describe
 from cellax.core.types import Arrays
 from cellax.private_jax import internals
 from cellax.program.trace import Program
-from cellax.runtime.lowering import Lowering, consts_of, output_order
+from cellax.runtime.lowering import Calls, Lowering, consts_of, output_order
 
 
 class Executable:
     """A program bound to its refs' buffers. A call returns the output arrays."""
 
-    def __init__(self, program: Program, jitted: jax.stages.Wrapped, arrays: Arrays) -> None:
+    def __init__(
+        self, program: Program, function: jax.stages.Wrapped | Calls, arrays: Arrays
+    ) -> None:
         pending.before_use(program.refs)
         pending.before_write(program.refs[i] for i in program.written)
         self._held, self._ids = program.refs, frozenset(map(id, program.refs))
@@ -26,21 +28,26 @@ class Executable:
         self._sources = refs.slots_of(program.refs)
         self._targets = refs.slots_of(program.refs[i] for i in output_order(program))
         try:
-            calls = Lowering(program, jitted, arrays).compile()
+            self.calls = (
+                function
+                if isinstance(function, Calls)
+                else Lowering(program, function, arrays).compile()
+            )
         except Exception as error:
             self._explain(error)
             raise
-        self._jitted, self._direct, self._has_callbacks = calls[:3]
-        if self._direct and not self._direct.fits(self._consts, len(self._held)):
-            self._direct = None
+        self._jitted, self._direct, self._has_callbacks = self.calls[:3]
+        fitted = self._direct and self._direct.fitted(self._consts, len(self._held))
+        self._direct, self._fitted_consts = None if fitted is None else self._direct, fitted or []
         self._first_array = len(self._held) + len(self._consts)
 
     def __call__(self, arrays: Arrays) -> list[jax.Array]:
         try:
-            if self._direct and self._direct.fits(arrays, self._first_array):
-                return call_locked(self._ids, self._run_directly, arrays)
+            fitted = self._direct and self._direct.fitted(arrays, self._first_array)
+            if fitted is not None:
+                return call_locked(self._ids, self._run_directly, self._fitted_consts + fitted)
             with lock(self._ids):
-                results = self._jitted(*self._inputs(arrays))
+                results = self._jitted(*self._inputs([*self._consts, *arrays]))
                 if self._has_callbacks:
                     # Else the next holder of these cells may wait for a callback that waits for it.
                     jax.block_until_ready(results)
@@ -56,7 +63,7 @@ class Executable:
         )
 
     def _inputs(self, arrays: Arrays) -> Iterator[jax.Array]:
-        return itertools.chain(map(getattr, *self._sources), self._consts, arrays)
+        return itertools.chain(map(getattr, *self._sources), arrays)
 
     def _commit(self, call: Iterator[list[jax.Array]]) -> list[jax.Array]:
         """The call is lazy, so it and the commit are one C function, which no signal splits."""

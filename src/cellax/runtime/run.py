@@ -36,7 +36,7 @@ def run(
     `compiled` is for loops and branches, which JAX would compile anew for each fresh trace.
     """
     if compiled:
-        arrays = list(map(_as_array, arrays))
+        arrays = list(map(as_array, arrays))
     if compiled and not internals.jit_is_disabled():
         return run_compiled(lambda *traced: run(state, uses, pure, traced), *arrays)
     with refs.locked(state):
@@ -62,11 +62,17 @@ def _read_run_write(
     return out
 
 
+def may_compile() -> bool:
+    """Whether a program can run on the cells' own buffers here."""
+    is_python = internals.jit_is_disabled() or scope.current.journal is not None
+    return internals.is_eager() and not is_python
+
+
 def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn`. Outside any trace it runs as one executable, which equal programs share."""
     if internals.jit_is_disabled():
         return call_uncompiled(fn, args, kwargs)
-    if not internals.is_eager() or scope.current.journal is not None:
+    if not may_compile():
         return fn(*args, **kwargs)
     program, arrays = trace_call(fn, args, kwargs)
     return program.outputs.fill(
@@ -74,6 +80,6 @@ def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     )
 
 
-def _as_array(value: ArrayLike) -> jax.Array:
+def as_array(value: ArrayLike) -> jax.Array:
     """A Python number would become part of the program, and each new one would compile."""
     return value if numerics.is_array(value) else jnp.asarray(value)

@@ -10,8 +10,8 @@ import numpy as np
 
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.types import Args, Aval, Kwargs, PyTreeDef, Shape
-from cellax.private_jax.internals import ConcreteArray, call_settings
+from cellax.core.types import Args, Aval, Kwargs, Shape
+from cellax.private_jax.internals import call_settings, key_bits
 from cellax.program.skeleton import is_numeric
 
 
@@ -42,15 +42,16 @@ def settings_token() -> object:
     return latest[1]
 
 
-def cache_key(
-    fn: object,
-    structure: PyTreeDef | None,
-    leaves: Iterable[Any],
-    key_of: Callable[[Any], Hashable] = id,
-) -> Hashable:
-    """The key of a call's trace. `key_of` serves for each leaf that is not a JAX array."""
-    parts = [x.aval if type(x) is ConcreteArray else key_of(x) for x in leaves]
-    return id(fn), structure, settings_token(), *parts
+_key_types: dict[Hashable, Aval] = {}
+
+
+def type_of_leaf(leaf: Any) -> Aval:
+    """`jax.typeof`, which for a PRNG key would take as long as the rest of a small call."""
+    if (bits := key_bits(leaf)) is None:
+        return jax.typeof(leaf)
+    if (known := (leaf.dtype, bits.aval)) not in _key_types:
+        _key_types[known] = jax.typeof(leaf)
+    return _key_types[known]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
 from cellax.core.types import Args, Kwargs
 from cellax.core.view import View
-from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
+from cellax.private_jax.internals import ConcreteArray, jit_is_disabled
 from cellax.program.skeleton import split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.as_python import call_uncompiled
@@ -23,11 +23,11 @@ from cellax.runtime.lowering import Lowering
 from cellax.runtime.signature import (
     Parameters,
     Static,
-    cache_key,
     differences,
     is_traceable,
     numpy_type,
     settings_token,
+    type_of_leaf,
 )
 from cellax.runtime.stages import Lowered
 from cellax.runtime.traces import CachedTrace, History
@@ -149,14 +149,6 @@ class _Jit(Transformed):
         return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Most calls pass only modules and arrays, for which `_lookup` would make the same key. For
-        # any other argument this finds nothing, since the `id` in a key is of a live object.
-        if not kwargs:
-            owner = args[0] if args and isinstance(args[0], Composite) else self
-            cached = owner._cx_memo.get(cache_key(self, None, args))
-            if cached is not None and cached.executable is not None and is_eager():
-                arrays = [x for x in args if type(x) is ConcreteArray]
-                return cached.rebuild(cached.executable(arrays))
         if jit_is_disabled():
             return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
@@ -193,11 +185,26 @@ class _Jit(Transformed):
         is_flat = is_leaf is is_opaque and not kwargs and all(map(isinstance, args, _leaf_types))
         leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_leaf)
         by_identity: list[object] = [self]
-        key = cache_key(
-            self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
-        )
-        arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
-        owner = next((x for x in leaves if isinstance(x, Composite)), self)
+        settings, arrays = settings_token(), []
+        parts, owner = [id(self), structure, settings], None
+        for leaf in leaves:
+            if type(leaf) is ConcreteArray:
+                parts.append(leaf.aval)
+            elif type(leaf) is np.ndarray:
+                parts.append(numpy_type(leaf.shape, leaf.dtype, settings))
+            elif isinstance(leaf, Composite):
+                owner = leaf if owner is None else owner
+                by_identity.append(leaf)
+                parts.append(id(leaf))
+                continue
+            elif type(leaf) is Static or not is_traceable(leaf):
+                parts.append(self._key_of(leaf, args, kwargs, by_identity))
+                continue
+            else:
+                parts.append(type_of_leaf(leaf))
+            arrays.append(leaf)
+        key: Hashable = tuple(parts)
+        owner = self if owner is None else owner
 
         cached = owner._cx_memo.get(key)
         if cached is None:
@@ -218,10 +225,6 @@ class _Jit(Transformed):
         return cached, arrays
 
     def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
-        if type(leaf) is np.ndarray:
-            return numpy_type(leaf.shape, leaf.dtype, settings_token())
-        if not isinstance(leaf, Opaque) and is_traceable(leaf):
-            return jax.typeof(leaf)
         if isinstance(leaf, View):
             by_identity.append(source_of(leaf))
             return identity_of(leaf)

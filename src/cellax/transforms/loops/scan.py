@@ -26,7 +26,7 @@ from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.as_python import try_as_python
 from cellax.runtime.budget import Planner, parse_size
-from cellax.runtime.run import run
+from cellax.runtime.repeats import run_loop
 from cellax.runtime.trial import Trial
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.loops.members import Members
@@ -100,9 +100,9 @@ def scan(
         axes = [*members.cell_axes.values(), *[None] * len(carry), *members.array_axes]
         trial = Trial(program, state, arrays, axes, backward=True)
         remat = Planner(loop, trial, budget, (repr(unroll), reverse)).remat_level(levels)
-    return program.outputs.fill(
-        run(state, program.uses, loop(program, remat), arrays, compiled=True)
-    )
+    settings = "scan", len(program.refs), len(carry), members.count, reverse, repr(unroll), remat
+    outputs = run_loop(program, settings, state, program.uses, loop(program, remat), arrays)
+    return program.outputs.fill(outputs)
 
 
 def check_remat(remat: int, policy: Policy | None, memory: int | str | None) -> int | None:

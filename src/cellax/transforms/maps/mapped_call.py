@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.cell import Cell
+from cellax.core.refs import Use
 from cellax.core.types import Arrays, PyTree
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace
+from cellax.runtime.repeats import run_loop
 from cellax.runtime.run import Pure, run
 from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import leaf_axes, output_axis, with_axis_on
@@ -63,12 +65,21 @@ class MappedCall:
             if isinstance(leaf, jax.core.ShapedArray)
         ]
 
+    @property
+    def _uses(self) -> list[Use]:
+        writes = self.shared_writes
+        return [writes[i].use if i in writes else use for i, use in enumerate(self.program.uses)]
+
     def run(self, pure: Pure, *, compiled: bool) -> Any:
-        uses = [
-            self.shared_writes[i].use if i in self.shared_writes else use
-            for i, use in enumerate(self.program.uses)
-        ]
-        outputs = run(self.state, uses, pure, self.members.arrays, compiled=compiled)
+        outputs = run(self.state, self._uses, pure, self.members.arrays, compiled=compiled)
+        return self.program.outputs.fill(outputs)
+
+    def run_loop(self, pure: Pure, options: Hashable) -> Any:
+        """`options` holds all that `pure` depends on beside this call."""
+        axes = self.count, self.shared_count, tuple(self.in_axes), tuple(self.out_axes)
+        settings = options, axes, *(write.settings for write in self.shared_writes.values())
+        arrays = self.members.arrays
+        outputs = run_loop(self.program, settings, self.state, self._uses, pure, arrays)
         return self.program.outputs.fill(outputs)
 
     def member(

@@ -45,6 +45,10 @@ class SharedWrite:
         else:
             raise self.refusal("each writes it")
 
+    @property
+    def settings(self) -> Hashable:
+        return self.rule, self._use, self._is_metric
+
     def refusal(self, what: str) -> SharedWriteError:
         return SharedWriteError(
             f"{self._name} is shared by all {self._members}, and {what}. {refs.MERGE_REMEDY}"

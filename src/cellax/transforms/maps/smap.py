@@ -85,7 +85,7 @@ class _Smap(Map):
             trial = Trial(program, call.state, members.arrays, call.in_axes, backward=loop.remat)
             planner = Planner(loop.of_size, trial, self._budget, repr(self._options))
             size = planner.batch_size(members.count)
-        return call.run(loop.of_size(program, size), compiled=True)
+        return call.run_loop(loop.of_size(program, size), ("smap", size, repr(self._options)))
 
 
 class _Sum(NamedTuple):

@@ -1,0 +1,68 @@
+"""A loop outside `jit` is traced on each call. A trace seen before is not lowered again."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from cellax.core import refs
+from cellax.core.refs import Use
+from cellax.core.types import Arrays, PyTree
+from cellax.program.fingerprint import fingerprint
+from cellax.program.trace import Program, trace_call, types_of
+from cellax.runtime.cache import RecentCache
+from cellax.runtime.executable import Executable
+from cellax.runtime.lowering import Calls, jit_on_buffers
+from cellax.runtime.run import Pure, as_array, may_compile, run
+from cellax.runtime.signature import settings_token
+
+
+class _Compiled(NamedTuple):
+    """The whole loop, without the refs and constants of the call that made it."""
+
+    program: Program
+    calls: Calls
+    ref_places: list[int]
+    const_places: list[int]
+
+
+_recent = RecentCache[_Compiled](256)
+
+
+def run_loop(
+    body: Program,
+    settings: Hashable,
+    state: Sequence[jax.Ref],
+    uses: Sequence[Use],
+    pure: Pure,
+    arrays: Arrays,
+) -> PyTree:
+    """`run(..., compiled=True)`, for a `pure` that follows from `body` and `settings` alone and
+    takes no derivative."""
+    traced = fingerprint(body.jaxpr) if may_compile() else None
+    if traced is None:
+        return run(state, uses, pure, arrays, compiled=True)
+    arrays = list(map(as_array, arrays))
+    places = {id(ref): i for i, ref in enumerate(state)}
+    buffers = map(getattr, *refs.slots_of(state))
+    cells = [(places[id(r)], r.aval, b.sharding) for r, b in zip(state, buffers, strict=True)]
+    consts = {id(const): i for i, const in enumerate(body.consts)}
+    key = traced, settings, settings_token(), *uses, *body.uses, *cells, *types_of(arrays)
+
+    if (known := _recent.find(key)) is not None:
+        program = dataclasses.replace(
+            known.program,
+            refs=[state[i] for i in known.ref_places],
+            consts=[body.consts[i] for i in known.const_places],
+        )
+        return program.outputs.fill(Executable(program, known.calls, arrays)(arrays))
+
+    program, arrays = trace_call(lambda *given: run(state, uses, pure, given), tuple(arrays), {})
+    executable = Executable(program, jit_on_buffers(program, donate=False), arrays)
+    if consts.keys() == set(map(id, program.consts)):
+        ref_places = [places[id(ref)] for ref in program.refs]
+        const_places = [consts[id(const)] for const in program.consts]
+        bare = dataclasses.replace(program, refs=[], consts=[])
+        _recent.keep(key, _Compiled(bare, executable.calls, ref_places, const_places))
+    return program.outputs.fill(executable(arrays))
