@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -141,6 +142,7 @@ def loops_outside_jit() -> Iterator[Row]:
 
 
 def eight_devices() -> Iterator[Row]:
+    jax.extend.backend.clear_backends()
     jax.config.update("jax_num_cpu_devices", 8)
     with jax.set_mesh(jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))):
         weights, batch = problem(32, 8)

@@ -276,7 +276,7 @@ def test_a_dropped_function_leaves_no_trace_in_a_model():
     m = build(Dense)
     cx.jit(lambda m: m(X))(m)
     gc.collect()
-    assert not m._cx_memo
+    assert not any(isinstance(key, tuple) for key in m._cx_memo)
 
 
 def test_sharded_data_needs_cells_on_its_mesh():

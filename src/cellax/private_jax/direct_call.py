@@ -34,6 +34,7 @@ class DirectCall:
         self._layouts = call.xla_executable.get_parameter_layouts()
         self._shardings = list(call.in_handler.in_shardings)
         self._avals, self._devices = avals, list(call.xla_executable.local_devices())
+        self._has_put = [False] * len(avals)
 
     def fitted(self, values: Sequence[Any], first: int) -> list[jax.Array] | None:
         """Values of the right types as the inputs from `first` on, or None if one lies wrongly."""
@@ -41,6 +42,9 @@ class DirectCall:
         for i, array in enumerate(values, first):
             if type(array) in _ON_THE_HOST:
                 array = _put(self._avals[i], self._shardings[i], [array], self._devices)
+                if self._has_put[i]:  # The next lies as the last did.
+                    arrays.append(array)
+                    continue
             elif type(array) is not ConcreteArray:
                 array = None if config.debug_key_reuse.value else key_bits(array)
             # Deletion comes first: to ask a deleted array for its layout crashes JAX 0.10.
@@ -52,6 +56,7 @@ class DirectCall:
                 self._shardings[i] = array._sharding  # The next one is likely to have this too.
             if array._pjrt_layout != self._layouts[i]:
                 return None
+            self._has_put[i] |= type(values[i - first]) in _ON_THE_HOST
             arrays.append(array)
         return arrays
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.extend.random
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
@@ -27,6 +28,7 @@ try:
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
+    KeyArray: Any = jax.extend.random.random_seed.__globals__["PRNGKeyArray"]
     ConcreteRef: Any = core.Ref
     is_eager: Callable[[], bool] = core.trace_state_clean
     trace_settings: Callable[[], Hashable] = config.trace_context
@@ -118,8 +120,13 @@ def buffer_of(value: jax.Array) -> jax.Array:
 
 def key_bits(value: object) -> Any:
     """The array that holds the bits of a concrete PRNG key, and None for anything else."""
-    bits = getattr(value, "_base_array", None) if isinstance(value, jax.Array) else None
+    bits = value._base_array if type(value) is KeyArray else None  # type: ignore[attr-defined]
     return bits if type(bits) is ConcreteArray else None
+
+
+def key_kind(key: Any) -> Hashable:
+    """The generator of a concrete key, which is quicker to get and to hash than its dtype."""
+    return key._impl
 
 
 def placeholder_ref(aval: jax.ref.AbstractRef) -> jax.Ref:

@@ -2,16 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.types import Args, Aval, Kwargs, Shape
-from cellax.private_jax.internals import call_settings, key_bits
+from cellax.core.types import Args, Kwargs
+from cellax.private_jax.internals import call_settings
 from cellax.program.skeleton import is_numeric
 
 
@@ -40,24 +39,6 @@ def settings_token() -> object:
     if now != latest[0]:
         latest = _latest = now, _token_for(now)
     return latest[1]
-
-
-_key_types: dict[Hashable, Aval] = {}
-
-
-def type_of_leaf(leaf: Any) -> Aval:
-    """`jax.typeof`, which for a PRNG key would take as long as the rest of a small call."""
-    if (bits := key_bits(leaf)) is None:
-        return jax.typeof(leaf)
-    if (known := (leaf.dtype, bits.aval)) not in _key_types:
-        _key_types[known] = jax.typeof(leaf)
-    return _key_types[known]
-
-
-@functools.lru_cache(maxsize=1024)
-def numpy_type(shape: Shape, dtype: np.dtype[Any], settings: object) -> Aval:
-    """`jax.typeof` of a NumPy array, several times faster. The settings decide about 64 bits."""
-    return jax.typeof(np.broadcast_to(np.zeros((), dtype), shape))
 
 
 class Parameters:

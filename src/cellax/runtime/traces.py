@@ -53,7 +53,9 @@ class CachedTrace:
         """Stays in `table` for as long as all the objects live whose `id` is in the key."""
         if any(map(numerics.is_traced, (*self.program.refs, *self.program.consts))):
             return  # It holds an enclosing trace's values, so it is good for this call alone.
-        self.forget = lambda _=None: table.pop(key, None)
+        keys = self._keys = [key]
+        self._table = table
+        self.forget = lambda _=None: [table.pop(key, None) for key in keys]
         weak: dict[int, _Weak] = {}
         for value in by_identity:
             try:
@@ -68,6 +70,12 @@ class CachedTrace:
             self.program.outputs = outputs
             self.rebuild = functools.partial(_fill_with_arguments, outputs)
         table[key], self.is_kept = self, True
+
+    def keep_too(self, table: dict[Hashable, Any], key: Hashable) -> None:
+        """Under a second key, for as long as under the first."""
+        if self.is_kept and table is self._table and key not in table:
+            self._keys.append(key)
+            table[key] = self
 
 
 class _Weak(weakref.ref[object]):

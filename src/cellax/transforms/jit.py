@@ -2,32 +2,29 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
-import numpy as np
 
 from cellax.core.checks import check_count, check_flag, check_static, check_type
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
-from cellax.core.types import Args, Kwargs
+from cellax.core.types import Args, Arrays, Kwargs
 from cellax.core.view import View
-from cellax.private_jax.internals import ConcreteArray, jit_is_disabled
+from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.lowering import Lowering
+from cellax.runtime.quick_key import has_quick_key, quick_key
 from cellax.runtime.signature import (
     Parameters,
     Static,
     differences,
     is_traceable,
-    numpy_type,
     settings_token,
-    type_of_leaf,
 )
 from cellax.runtime.stages import Lowered
 from cellax.runtime.traces import CachedTrace, History
@@ -40,7 +37,6 @@ R = TypeVar("R")
 Result = TypeVar("Result", covariant=True)
 _flatten = jax.tree_util.default_registry.flatten
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
 
 
 class Step(Protocol[P, Result]):
@@ -149,10 +145,22 @@ class _Jit(Transformed):
         return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        key, given, owner = quick_key(self, args, kwargs, self._has_static)
+        cached = owner._cx_memo.get(key)
+        if cached is not None and is_eager():
+            return cached.rebuild(cached.executable(given))
         if jit_is_disabled():
             return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
+        if key and cached.executable and self._is_quick(args, kwargs, given, arrays):
+            cached.keep_too(owner._cx_memo, key)
         return cached.rebuild(cached.run(arrays))
+
+    def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
+        """Whether `quick_key` tells all about this call, and has found its arrays."""
+        marked = self._parameters.mark_static(args, kwargs)
+        leaves = _flatten(marked, is_opaque)[0]
+        return list(map(id, given)) == list(map(id, arrays)) and all(map(has_quick_key, leaves))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered[..., Any]:
         cached, arrays = self._find(args, kwargs)
@@ -182,29 +190,12 @@ class _Jit(Transformed):
         only: CachedTrace | None,
     ) -> tuple[CachedTrace, list[jax.Array]]:
         # No Python here may grow with the number of cells in a module.
-        is_flat = is_leaf is is_opaque and not kwargs and all(map(isinstance, args, _leaf_types))
-        leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_leaf)
+        leaves, structure = _flatten((args, kwargs), is_leaf)
         by_identity: list[object] = [self]
-        settings, arrays = settings_token(), []
-        parts, owner = [id(self), structure, settings], None
-        for leaf in leaves:
-            if type(leaf) is ConcreteArray:
-                parts.append(leaf.aval)
-            elif type(leaf) is np.ndarray:
-                parts.append(numpy_type(leaf.shape, leaf.dtype, settings))
-            elif isinstance(leaf, Composite):
-                owner = leaf if owner is None else owner
-                by_identity.append(leaf)
-                parts.append(id(leaf))
-                continue
-            elif type(leaf) is Static or not is_traceable(leaf):
-                parts.append(self._key_of(leaf, args, kwargs, by_identity))
-                continue
-            else:
-                parts.append(type_of_leaf(leaf))
-            arrays.append(leaf)
-        key: Hashable = tuple(parts)
-        owner = self if owner is None else owner
+        parts = [self._key_of(leaf, args, kwargs, by_identity) for leaf in leaves]
+        key: Hashable = id(self), structure, settings_token(), *parts
+        arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
+        owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
         cached = owner._cx_memo.get(key)
         if cached is None:
@@ -225,6 +216,8 @@ class _Jit(Transformed):
         return cached, arrays
 
     def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
+        if not isinstance(leaf, Opaque) and is_traceable(leaf):
+            return jax.typeof(leaf)
         if isinstance(leaf, View):
             by_identity.append(source_of(leaf))
             return identity_of(leaf)
