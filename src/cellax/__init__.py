@@ -7,6 +7,7 @@ from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
 from cellax.core.warning import CellWarning
 from cellax.debug.inspect import inspect
+from cellax.faults.explain import explain
 from cellax.io.load import load
 from cellax.io.metadata import load_metadata
 from cellax.io.save import save
@@ -28,6 +29,7 @@ from cellax.transforms.maps.shard_map import shard_map
 from cellax.transforms.maps.smap import smap
 from cellax.transforms.maps.vmap import vmap
 from cellax.transforms.pure import pure
+from cellax.transforms.verdict import Verdict
 from cellax.trees.module import Module
 from cellax.trees.paths import cells
 from cellax.trees.replace import replace
@@ -50,6 +52,7 @@ __all__ = [
     "SlowModel",
     "Stack",
     "State",
+    "Verdict",
     "apply_if_finite",
     "astype",
     "atomic",
@@ -58,6 +61,7 @@ __all__ = [
     "conditionally_mask",
     "conditionally_transform",
     "create_sharded",
+    "explain",
     "grad",
     "hessian",
     "inspect",

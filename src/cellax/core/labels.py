@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from cellax.private_jax import internals
@@ -23,9 +24,22 @@ class _Label(str):
 
 def labelled(text: str, meaning: object) -> contextlib.AbstractContextManager[Any]:
     """Labels the equations that are traced in the block. `meaning` lives as long as they do."""
+    return jax.named_scope(_label(text, meaning))
+
+
+def noted(meaning: object) -> contextlib.AbstractContextManager[Any]:
+    """As `labelled`, but a profile does not show it."""
+    return source_info_util.set_name_stack(source_info_util.current_name_stack() + note(meaning))
+
+
+def note(meaning: object) -> source_info_util.NameStack:
+    return internals.unseen_scope(_label("", meaning))
+
+
+def _label(text: str, meaning: object) -> _Label:
     label = _Label(text)
     label.meaning = meaning
-    return jax.named_scope(label)
+    return label
 
 
 def labels_of(eqn: JaxprEqn) -> list[object]:

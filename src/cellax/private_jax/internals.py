@@ -177,6 +177,16 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
 
 
+class _Unseen(source_info_util.Scope):
+    def wrap(self, stack: list[str]) -> None:
+        pass
+
+
+def unseen_scope(name: str) -> source_info_util.NameStack:
+    """A name stack of one scope, which the names of operations leave out."""
+    return source_info_util.NameStack((_Unseen(name),))
+
+
 def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:
     """The names in the equation's name stack, and for each whether it is that of a transform."""
     stack = eqn.source_info.name_stack.stack

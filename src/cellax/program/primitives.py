@@ -54,6 +54,7 @@ class Primitive:
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
     multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
+    is_pointwise: bool = False  # Each entry of its result comes from that entry of its operands.
 
 
 def _body(name: str) -> Callable[[JaxprEqn], list[Body]]:
@@ -100,9 +101,14 @@ def _shapes(*atoms: Any) -> list[tuple[int, ...]]:
     return [atom.aval.shape for atom in atoms]
 
 
-_ELEMENTWISE = """abs add add_any and broadcast_in_dim clamp convert_element_type copy div
-    dynamic_update_slice eq ge gt integer_pow is_finite le lt max min mul ne neg not or pow reshape
-    rsqrt select_n sign sqrt square squeeze stop_gradient sub"""
+_MOVES = "broadcast_in_dim dynamic_update_slice reshape squeeze"
+_ARITHMETIC = """abs add add_any and clamp convert_element_type copy div eq ge gt integer_pow
+    is_finite le lt max min mul ne neg not or pow rsqrt select_n sign sqrt square stop_gradient
+    sub"""
+_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex conj
+    cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma igamma_grad_a igammac imag lgamma
+    log log1p log2 logistic nextafter polygamma real reduce_precision regularized_incomplete_beta
+    rem round sin sinh tan tanh zeta"""
 _CALLBACKS = "debug_callback debug_print io_callback pure_callback"
 _PLAIN_CALL = Primitive(Role.CALL, rules.call, _body("call_jaxpr"))
 _CUSTOM_RULE = Primitive(Role.CUSTOM_RULE)
@@ -136,7 +142,9 @@ TABLE: dict[str, Primitive] = {
     "ragged_dot_general": Primitive(Role.PRODUCT, multiply_adds=_ragged_dot),
     primitives.conv_general_dilated_p.name: Primitive(Role.PRODUCT, multiply_adds=_convolution),
     **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
-    **dict.fromkeys(_ELEMENTWISE.split(), Primitive(Role.ELEMENTWISE)),
+    **dict.fromkeys(_MOVES.split(), Primitive(Role.ELEMENTWISE)),
+    **dict.fromkeys(_ARITHMETIC.split(), Primitive(Role.ELEMENTWISE, is_pointwise=True)),
+    **dict.fromkeys(_FUNCTIONS.split(), Primitive(Role.UNKNOWN, is_pointwise=True)),
 }
 
 

@@ -7,9 +7,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.extend.source_info_util import NameStack
 
+from cellax.core.labels import note
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.discharge import as_array, context_of
+from cellax.program.marks import Caller
 from cellax.program.primitives import Atom, Role, lookup, opened
 
 
@@ -73,7 +75,8 @@ def _flatten(
         primitive = lookup(eqn)
         if primitive.role is Role.CALL and not _has_shardings(eqn):
             (body,) = primitive.bodies(eqn)
-            results = _flatten(body.program, operands, steps, names + eqn.source_info.name_stack)
+            inside = names + eqn.source_info.name_stack + note(Caller(eqn.source_info.traceback))
+            results = _flatten(body.program, operands, steps, inside)
         else:
             steps.append(_Step(eqn, operands, names))
             results = steps[-1].results

@@ -11,6 +11,7 @@ from cellax.core import numerics, refs, scope
 from cellax.core.refs import Use
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
+from cellax.program.marks import called_from_here
 from cellax.program.trace import trace_call
 from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.executable import Executable
@@ -51,7 +52,8 @@ def _read_run_write(
     for ref, use in zip(state, uses, strict=True):
         with refs.marked(use & ~Use.CHANGE):
             values.append(refs.load(ref))
-    out, new = pure(values, list(arrays))
+    with called_from_here():
+        out, new = pure(values, list(arrays))
     changed = [(ref, use) for ref, use in zip(state, uses, strict=True) if use & Use.CHANGE]
     if internals.is_eager():
         refs.store_all([ref for ref, _ in changed], new)

@@ -53,6 +53,7 @@ class Optimizer(Module):
 
     _cx_unviewed = ("_params",)
     _cx_unlabelled = ("minimize", "_minimize")
+    _cx_phase = "optimiser"
     grad_norm: Metric | None = None
     update_norm: Metric | None = None
 

@@ -1,6 +1,5 @@
 """`atomic`: all of a function's writes land, or none."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -14,45 +13,19 @@ from cellax.core.checks import check_callback
 from cellax.core.placement import as_type
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, PyTree
+from cellax.core.types import Args, Arrays, Kwargs, PyTree
+from cellax.faults.replay import drawn_from, packed
+from cellax.program.marks import Judged, show
 from cellax.program.split import Deferred
 from cellax.program.trace import Program, name_of, trace_call
 from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
 from cellax.transforms.transformed import Transformed
+from cellax.transforms.verdict import Verdict
+from cellax.trees.naming import paths_in_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class Verdict:
-    """Whether an atomic call's writes landed. `ok` is a bool array, per member under a map."""
-
-    ok: jax.Array
-    _spoiled: jax.Array  # One flag for each of the names.
-    _where: jax.Array  # Empty along the axis of the names, wherever a map puts its own.
-    _names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-
-    def culprits(self) -> list[str]:
-        """The cells in which a finite entry would have turned non-finite, in any member or step."""
-        if numerics.is_traced(self._spoiled):
-            raise TypeError("culprits() needs values. Return the verdict, and ask it outside.")
-        spoiled, axis = np.asarray(self._spoiled), self._where.shape.index(0)
-        if not spoiled.size:
-            return []
-        return [
-            name
-            for name, flags in zip(self._names, np.moveaxis(spoiled, axis, 0), strict=True)
-            if flags.any()
-        ]
-
-    def __bool__(self) -> bool:
-        return bool(self.ok)
-
-    def __repr__(self) -> str:
-        return f"Verdict(ok={self.ok})"
 
 
 def atomic(
@@ -96,13 +69,18 @@ class _Atomic(Transformed):
             trace_call(done.commit, (), {}) if done else trace_call(checked, args, kwargs)
         )
         watched = [] if self._check else [i for i in program.written if _is_judged(program.refs[i])]
-        pure = functools.partial(_all_or_none, program, watched, self._check is not None)
+        names = _names_of([program.refs[i] for i in watched], self._fn, args, kwargs)
+        pure = functools.partial(_all_or_none, program, watched, names, self._check is not None)
         uses = list(program.uses)
         for i in watched:
             uses[i] |= Use.CHECK
-        outputs, (ok, spoiled, where) = run(program.refs, uses, pure, arrays, compiled=True)
-        names = tuple(describe(program.refs[i]) for i in watched)
-        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, where, names)
+        outputs, (ok, spoiled, where, keys) = run(program.refs, uses, pure, arrays, compiled=True)
+        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, where, names, keys)
+
+
+def _names_of(refs: list[jax.Ref], fn: object, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
+    paths = paths_in_call(fn, args, kwargs, map(cell_of, refs))
+    return tuple(" at ".join(filter(None, [describe(r), paths.get(cell_of(r))])) for r in refs)
 
 
 def _as_decision(answer: object) -> jax.Array:
@@ -120,12 +98,14 @@ def _as_decision(answer: object) -> jax.Array:
 def _all_or_none(
     program: Program,
     watched: list[int],
+    names: tuple[str, ...],
     has_check: bool,
     state: list[jax.Array],
     arrays: list[jax.Array],
 ) -> tuple[PyTree, Arrays]:
     undone = [i for i in program.written if _rolls_back(program.refs[i])]
     kept = [i for i in program.written if i not in undone]
+    keys = packed([state[i] for i in drawn_from(program)], names)
 
     def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
         outputs, new = program(state, arrays)
@@ -136,7 +116,7 @@ def _all_or_none(
     # default verdict needs every new value, so it computes their cheap last steps twice.
     deferred = Deferred(pure, state, arrays, only_cheap=bool(watched))
     outputs, kept_values = deferred.early
-    flags = []
+    flags, new = [], {}
     if watched:
         new = dict(zip([*kept, *undone], [*kept_values, *deferred.late()], strict=True))
         flags = [
@@ -144,10 +124,12 @@ def _all_or_none(
         ]
     spoiled = jnp.array(flags, bool)
     ok = ~_on_any_device(~outputs[-1]) if has_check else ~spoiled.any()
+    where = spoiled[:0]
+    show(Judged(names), [ok, spoiled, where, *(new[i] for i in watched)])
 
     landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
     final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
-    return (outputs, (ok, spoiled, spoiled[:0])), [final[i] for i in program.written]
+    return (outputs, (ok, spoiled, where, keys)), [final[i] for i in program.written]
 
 
 def _is_judged(ref: jax.Ref) -> bool:

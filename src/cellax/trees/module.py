@@ -55,6 +55,7 @@ class Module(Composite, metaclass=_Freezing):
     __slots__ = ("_cx_frozen",)
     _cx_frozen: bool
     _cx_unlabelled: ClassVar[tuple[str, ...]] = ()  # Methods whose work is not the module's own.
+    _cx_phase: ClassVar[str] = "forward"  # What `explain` calls the work of its methods.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

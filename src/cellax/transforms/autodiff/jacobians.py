@@ -7,7 +7,9 @@ import jax
 
 from cellax.core import scope
 from cellax.core.checks import check_flag, check_function, check_integers, refuse, shown
+from cellax.core.numerics import is_inexact, is_traced
 from cellax.core.types import Args, Arrays, Kwargs, PyTree
+from cellax.program.marks import Tangents, show
 from cellax.program.primitives import has_control_flow
 from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
@@ -39,7 +41,7 @@ def jvp(
 
     def forward(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
         out, tangent, aux = jax.jvp(f, points, tuple(tangents), has_aux=True)
-        return (out, tangent), aux
+        return (out, _as_derivative(tangent)), aux
 
     results, aux = _derive(forward, fun, range(len(primals)), has_aux, tuple(primals), {})
     return (*results, *aux)
@@ -132,7 +134,9 @@ class _Jacobian(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         def jacobian(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
             numbers = tuple(range(len(points))) if isinstance(self._argnums, Sequence) else 0
-            return self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)(*points)
+            derived = self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)
+            result, aux = derived(*points)
+            return _as_derivative(result), aux
 
         result, aux = _derive(jacobian, self._fn, self._argnums, self._has_aux, args, kwargs)
         return (result, *aux) if aux else result
@@ -169,6 +173,11 @@ def _derive(
     compiled = has_control_flow(program.jaxpr)
     result, outputs = run(program.refs, program.uses, pure, arguments.arrays, compiled=compiled)
     return result, [program.outputs.fill(outputs)[1]] if has_aux else []
+
+
+def _as_derivative(tree: PyTree) -> PyTree:
+    show(Tangents(), [x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x.dtype)])
+    return tree
 
 
 def _check_primals(primals: Sequence[PyTree], has_aux: bool) -> None:

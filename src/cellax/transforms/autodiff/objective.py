@@ -10,10 +10,12 @@ from jax.typing import ArrayLike
 
 from cellax.core import numerics, refs, scope
 from cellax.core.kinds import Param
+from cellax.core.labels import noted
 from cellax.core.numerics import type_text, widened
 from cellax.core.protocol import part_of, ref_of, type_of, with_part
 from cellax.core.refs import Use
 from cellax.core.types import Arrays, DType, PyTree
+from cellax.program.marks import Loop, Rounds
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import Program, trace, types_of
 from cellax.runtime.run import run
@@ -166,9 +168,9 @@ class Objective:
                 return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
 
             written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
-            (means, grads, written), rows = jax.lax.scan(
-                body, (means, grads, written), stage.pieces.indices()
-            )
+            numbers, indices = stage.pieces.numbers, stage.pieces.indices()
+            with noted(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
+                (means, grads, written), rows = jax.lax.scan(body, (means, grads, written), indices)
             state = _changed(state, written)
             by_stage.append(rows)
 

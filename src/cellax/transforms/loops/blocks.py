@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from cellax.core import numerics
+from cellax.core.labels import noted
 from cellax.core.types import Arrays, Index, PyTree
+from cellax.program.marks import Loop, Rounds
 
 _DISTINCT_ROWS: dict[str, Any] = {
     "unique_indices": True,
@@ -43,6 +45,7 @@ def run_in_blocks(
     rewritten: Rows,
     outputs: Rows,
     *,
+    loop: Loop,
     count: int,
     size: int,
     rest_first: bool,
@@ -75,8 +78,12 @@ def run_in_blocks(
         loop_carry = one_block(loop_carry, start, size, remat, full > 1 and unroll == 1)
         return (start - size if reverse else start + size, loop_carry), None
 
+    def rest_block(loop_carry: PyTree, remat: bool) -> Any:
+        with noted(Rounds(loop, rest_start)):
+            return one_block(loop_carry, jnp.int32(rest_start), rest, remat, False)
+
     rest_is_low = rest_first != reverse
-    rest_start = jnp.int32(0 if rest_is_low else full * size)
+    rest_start = 0 if rest_is_low else full * size
     first = (rest if rest_is_low else 0) + ((full - 1) * size if reverse else 0)
     first_start = jnp.int32(first)
     if jax.sharding.get_abstract_mesh().explicit_axes:
@@ -84,11 +91,12 @@ def run_in_blocks(
         first_start = jax.sharding.reshard(first_start, jax.P())
     loop_carry = (carry, [*rewritten.arrays, *outputs.arrays])
     if rest and rest_first:
-        loop_carry = one_block(loop_carry, rest_start, rest, remat, False)
-    (_, loop_carry), _ = lax.scan(body, (first_start, loop_carry), length=full, unroll=unroll)
+        loop_carry = rest_block(loop_carry, remat)
+    with noted(Rounds(loop, first, -size if reverse else size, full)):
+        (_, loop_carry), _ = lax.scan(body, (first_start, loop_carry), length=full, unroll=unroll)
     if rest and not rest_first:
         # The backward pass starts here, so there is nothing to gain from recomputing it.
-        loop_carry = one_block(loop_carry, rest_start, rest, False, False)
+        loop_carry = rest_block(loop_carry, False)
     return loop_carry[0], loop_carry[1][:split], loop_carry[1][split:]
 
 

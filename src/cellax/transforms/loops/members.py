@@ -7,15 +7,16 @@ import jax
 
 from cellax.core import numerics
 from cellax.core.cell import Cell
-from cellax.core.opaque import Opaque, is_opaque
+from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.protocol import describe, type_of
 from cellax.core.rows import Rows
 from cellax.core.types import Arrays, Aval, PyTree, PyTreeDef
+from cellax.program.marks import Loop
 from cellax.program.skeleton import is_numeric
 from cellax.program.trace import Program, types_of
 from cellax.transforms.loops.rows import call_on_rows, whole_state
 from cellax.trees.copying import substitute
-from cellax.trees.stack import unwrap
+from cellax.trees.stack import Stack, unwrap
 
 
 class Members:
@@ -32,6 +33,7 @@ class Members:
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
         self._given = [leaf for _, leaf in pairs]
         self._leaves = list(self._given)
+        self.loop = Loop("step {} of a scan" if what == "xs" else "member {} of a map")
         self._modules: list[
             int
         ] = []  # The places of the cells, modules and stacks that are mapped.
@@ -135,7 +137,9 @@ class Members:
                 replacements[id(array)] = piece
             else:
                 leaves[place] = piece
-        twins = substitute([leaves[i] for i in self._modules], replacements)
+        given = [stood_for(self._given[i]) for i in self._modules]
+        rows = self.loop if all(isinstance(x, Stack | Cell) for x in given) else None
+        twins = substitute([leaves[i] for i in self._modules], replacements, rows=rows)
         for place, twin in zip(self._modules, twins, strict=True):
             leaves[place] = twin
         return leaves

@@ -19,9 +19,11 @@ from cellax.core.checks import (
     checked_policy,
     shown,
 )
+from cellax.core.labels import noted
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.types import Arrays, Policy, PyTree
+from cellax.program.marks import Loop, Rounds
 from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.as_python import try_as_python
@@ -88,6 +90,7 @@ def scan(
     state, arrays = members.state(program), [*carry, *members.arrays]
     loop = functools.partial(
         _Loop,
+        loop=members.loop,
         carry_count=len(carry),
         length=members.count,
         reverse=reverse,
@@ -183,13 +186,14 @@ class _Loop:
         program: Program,
         remat: int,
         *,
+        loop: Loop,
         carry_count: int,
         length: int,
         reverse: bool,
         unroll: int | bool,
         policy: Policy | None,
     ) -> None:
-        self.program, self.remat = program, remat
+        self.program, self.remat, self.loop = program, remat, loop
         self.carry_count, self.length = carry_count, length
         self.reverse, self.unroll, self.policy = reverse, unroll, policy
         shared_count = len(program.refs)
@@ -233,6 +237,7 @@ class _Loop:
             block,
             carry,
             *rows,
+            loop=self.loop,
             count=length,
             size=size,
             rest_first=False,
@@ -274,9 +279,9 @@ class _Loop:
             return ((carry, new[: len(shared)]), wholes), ys
 
         indices = jnp.arange(length, dtype=jnp.uint32) if rewritten else None
-        (carry, wholes), ys = jax.lax.scan(
-            body, (carry, list(rewritten)), (indices, list(read)), length, self.reverse, self.unroll
-        )
+        first, xs = (carry, list(rewritten)), (indices, list(read))
+        with noted(Rounds(self.loop, length=length)):
+            (carry, wholes), ys = jax.lax.scan(body, first, xs, length, self.reverse, self.unroll)
         return carry, [*wholes, *ys]
 
     def _blank_ys(self, length: int) -> list[jax.Array]:

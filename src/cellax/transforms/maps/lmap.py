@@ -11,9 +11,11 @@ import numpy as np
 from cellax.core import numerics, refs, scope
 from cellax.core.cell import Cell
 from cellax.core.checks import check_count, check_flag
+from cellax.core.labels import noted
 from cellax.core.protocol import cell_like, describe, invalidate
 from cellax.core.types import Args, Arrays, Index, Kwargs, PyTree
 from cellax.private_jax import internals
+from cellax.program.marks import Rounds
 from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.run import run
 from cellax.transforms.jit import jit
@@ -131,7 +133,10 @@ class _Lmap(Map):
         columns = list(map(_rows, members.arrays, members.array_axes))
         all_rows = ([next(column) for column in columns] for _ in range(members.count))
         if members.cell_axes and not internals.is_eager():
-            yield from (self._traced(members, *element) for element in enumerate(all_rows))
+            for index, rows in enumerate(all_rows):
+                with noted(Rounds(members.loop, index)):
+                    result = self._traced(members, index, rows)
+                yield result
             return
         # One set of stand-ins serves all elements, so that a jitted function traces once.
         stand_ins = [

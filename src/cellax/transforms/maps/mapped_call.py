@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from cellax.core.cell import Cell
+from cellax.core.labels import noted
 from cellax.core.types import Arrays, PyTree
+from cellax.program.marks import Batch
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.run import Pure, run
@@ -102,7 +104,8 @@ class MappedCall:
             return jax.vmap(member, (0, self.in_axes), axes, self.axis_name)(indices, list(inputs))
 
         try:
-            outputs, rewritten, shares = mapped(out_axes, same)
+            with noted(Batch(self.members.loop, len(indices))):
+                outputs, rewritten, shares = mapped(out_axes, same)
         except ValueError:
             self._explain(mapped, out_axes, same)
             raise

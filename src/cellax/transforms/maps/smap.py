@@ -209,6 +209,7 @@ class _Loop:
             rows(only_read),
             rows(call.rewritten),
             Rows([numerics.zeros_of(t) for t in types], axes),
+            loop=call.members.loop,
             count=count,
             size=size,
             rest_first=True,

@@ -1,0 +1,57 @@
+"""Runs one operation of a `shard_map` on all its devices, so that collectives need no rule.
+
+Between operations, a value has a leading axis for each axis of the mesh.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from cellax.private_jax import internals
+
+
+class Devices:
+    def __init__(self, eqn: JaxprEqn) -> None:
+        self._mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+        self.axes = [axis for axis in self._mesh.axis_names if axis in manual]
+        self._each = jax.P(*self.axes)
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def enter(self, spec: jax.P, arrays: Sequence[Any]) -> list[jax.Array]:
+        return self._mapped(("enter", spec), self._with_lead, spec, self._each)(*arrays)
+
+    def leave(self, spec: jax.P, arrays: Sequence[Any]) -> list[jax.Array]:
+        return self._mapped(("leave", spec), self._without_lead, self._each, spec)(*arrays)
+
+    def run(
+        self, eqn: JaxprEqn, fn: Callable[[Sequence[Any]], Sequence[Any]], arrays: Sequence[Any]
+    ) -> list[jax.Array]:
+        """`fn` is what the equation does on one device."""
+        key: Hashable = (internals.primitive_name(eqn), *eqn.params.items())
+        try:
+            hash(key)
+        except TypeError:
+            key = id(eqn)
+        body = functools.partial(self._on_one, fn)
+        return self._mapped(key, body, self._each, self._each)(*arrays)
+
+    def _on_one(self, fn: Callable[[Sequence[Any]], Sequence[Any]], *arrays: Any) -> list[Any]:
+        return self._with_lead(*fn(self._without_lead(*arrays)))
+
+    def _with_lead(self, *arrays: Any) -> list[Any]:
+        return [jax.lax.expand_dims(x, range(len(self.axes))) for x in arrays]
+
+    def _without_lead(self, *arrays: Any) -> list[Any]:
+        return [jax.lax.squeeze(x, range(len(self.axes))) for x in arrays]
+
+    def _mapped(
+        self, key: Hashable, body: Callable[..., Any], given: jax.P, returned: jax.P
+    ) -> Callable[..., Any]:
+        if key not in self._compiled:
+            options: Any = {"mesh": self._mesh, "axis_names": set(self.axes), "check_vma": False}
+            mapped = jax.shard_map(body, in_specs=given, out_specs=returned, **options)
+            self._compiled[key] = jax.jit(mapped)
+        return self._compiled[key]
