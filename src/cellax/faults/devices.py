@@ -18,6 +18,7 @@ class Devices:
         self._mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
         self.axes = [axis for axis in self._mesh.axis_names if axis in manual]
         self._each = jax.P(*self.axes)
+        self._check_vma = eqn.params["check_vma"]
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def enter(self, spec: jax.P, arrays: Sequence[Any]) -> list[jax.Array]:
@@ -30,13 +31,15 @@ class Devices:
         self, eqn: JaxprEqn, fn: Callable[[Sequence[Any]], Sequence[Any]], arrays: Sequence[Any]
     ) -> list[jax.Array]:
         """`fn` is what the equation does on one device."""
+        if internals.primitive_name(eqn) == "pvary":  # Every value is typed as varying already.
+            return list(arrays)
         key: Hashable = (internals.primitive_name(eqn), *eqn.params.items())
         try:
             hash(key)
         except TypeError:
             key = id(eqn)
         body = functools.partial(self._on_one, fn)
-        return self._mapped(key, body, self._each, self._each)(*arrays)
+        return self._mapped(key, body, self._each, self._each, self._check_vma)(*arrays)
 
     def _on_one(self, fn: Callable[[Sequence[Any]], Sequence[Any]], *arrays: Any) -> list[Any]:
         return self._with_lead(*fn(self._without_lead(*arrays)))
@@ -48,10 +51,15 @@ class Devices:
         return [jax.lax.squeeze(x, range(len(self.axes))) for x in arrays]
 
     def _mapped(
-        self, key: Hashable, body: Callable[..., Any], given: jax.P, returned: jax.P
+        self,
+        key: Hashable,
+        body: Callable[..., Any],
+        given: jax.P,
+        returned: jax.P,
+        check: bool = False,
     ) -> Callable[..., Any]:
         if key not in self._compiled:
-            options: Any = {"mesh": self._mesh, "axis_names": set(self.axes), "check_vma": False}
+            options: Any = {"mesh": self._mesh, "axis_names": set(self.axes), "check_vma": check}
             mapped = jax.shard_map(body, in_specs=given, out_specs=returned, **options)
             self._compiled[key] = jax.jit(mapped)
         return self._compiled[key]

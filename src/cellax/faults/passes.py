@@ -38,12 +38,11 @@ class Passes:
         if not (trails or made):
             return
         self._unused -= {trail for trail in trails if not _is_own_slope(trail, site)}
+        bits = [trail.origins for trail in trails]
         if site.is_linearized:
-            bits = [self._bits.setdefault(origin, 1 << len(self._bits)) for origin in made]
-            for result in results:
-                result.trail = self._trail([*bits, *(trail.origins for trail in trails)], site)
-        elif not site.is_transposed:
-            self.reach_result(operands)
+            bits += [self._bits.setdefault(origin, 1 << len(self._bits)) for origin in made]
+        for result in results if bits and not site.is_transposed else ():
+            result.trail = self._trail(bits, site)
 
     def joined(self, trails: Iterable[Trail | None]) -> Trail | None:
         """For values that a loop stacks."""
