@@ -175,13 +175,12 @@ def test_a_member_with_an_optimiser_trains_its_own_row(loss):
 def test_the_step_of_a_member_needs_no_room_for_the_gradient_of_the_stack():
     def learner():
         w = cx.Param(jnp.ones((64, 64)))
-        return Bag(w=w, opt=cx.Optimizer(w, optax.adam(0.1) if has_barriers else optax.sgd(0.1)))
+        return Bag(w=w, opt=cx.Optimizer(w, optax.adam(0.1)))
 
     def step(i):
         member = population[i]
         return member.opt.minimize(lambda: jnp.sum(jnp.tanh(member.w[...]) ** 2))
 
-    has_barriers = jax.__version_info__ >= (0, 12)  # Before, XLA drops them too early on CPU.
     population = cx.Stack(learner, 50)
     assert cx.inspect(step, jnp.int32(3)).temp_bytes < 10 * 4 * 64 * 64
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, numerics, placement, refs, scope
+from cellax.core import fence, indexing, numerics, placement, refs, scope
 from cellax.core.types import Aval, Index
 from cellax.core.view import View
 
@@ -68,7 +68,8 @@ class Rows(View):
         value = self._source.get(self._extended(idx))
         # Else XLA may fuse this read into the write of another cell, and copy our stack to keep it.
         is_fusable = numerics.is_traced(value) and numerics.is_inexact(value.dtype)
-        return jax.lax.optimization_barrier(value) if is_fusable else value
+        is_large = self._source.size * value.dtype.itemsize >= fence.WORTH_A_FENCE and value.size
+        return fence.fence(value) if is_fusable and (is_large or fence.BARRIERS_HOLD) else value
 
     def set(self, value: object, idx: Index = ...) -> None:
         self._write(value, idx, "set")

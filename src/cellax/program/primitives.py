@@ -54,6 +54,7 @@ class Primitive:
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
     multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
+    update_at: int = 0  # If it changes a part of its first operand: which operand holds the part.
     is_pointwise: bool = False  # Each entry of its result comes from that entry of its operands.
 
 
@@ -101,7 +102,7 @@ def _shapes(*atoms: Any) -> list[tuple[int, ...]]:
     return [atom.aval.shape for atom in atoms]
 
 
-_MOVES = "broadcast_in_dim dynamic_update_slice reshape squeeze"
+_MOVES = "broadcast_in_dim reshape squeeze"
 _ARITHMETIC = """abs add add_any and clamp convert_element_type copy div eq ge gt integer_pow
     is_finite le lt max min mul ne neg not or pow rsqrt select_n sign sqrt square stop_gradient
     sub"""
@@ -109,6 +110,7 @@ _FUNCTIONS = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbr
     cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma igamma_grad_a igammac imag lgamma
     log log1p log2 logistic nextafter polygamma real reduce_precision regularized_incomplete_beta
     rem round sin sinh tan tanh zeta"""
+_SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _CALLBACKS = "debug_callback debug_print io_callback pure_callback"
 _PLAIN_CALL = Primitive(Role.CALL, rules.call, _body("call_jaxpr"))
 _CUSTOM_RULE = Primitive(Role.CUSTOM_RULE)
@@ -143,6 +145,8 @@ TABLE: dict[str, Primitive] = {
     primitives.conv_general_dilated_p.name: Primitive(Role.PRODUCT, multiply_adds=_convolution),
     **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
     **dict.fromkeys(_MOVES.split(), Primitive(Role.ELEMENTWISE)),
+    **dict.fromkeys(_SCATTERS.split(), Primitive(Role.UNKNOWN, update_at=2)),
+    primitives.dynamic_update_slice_p.name: Primitive(Role.ELEMENTWISE, update_at=1),
     **dict.fromkeys(_ARITHMETIC.split(), Primitive(Role.ELEMENTWISE, is_pointwise=True)),
     **dict.fromkeys(_FUNCTIONS.split(), Primitive(Role.UNKNOWN, is_pointwise=True)),
 }

@@ -20,6 +20,7 @@ from cellax.program.split import Deferred
 from cellax.program.trace import Program, name_of, trace_call
 from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
+from cellax.transforms.spoiling import spoiled_flags
 from cellax.transforms.transformed import Transformed
 from cellax.transforms.verdict import Verdict
 from cellax.trees.naming import paths_in_call
@@ -114,21 +115,25 @@ def _all_or_none(
 
     # What the verdict does not need runs inside the branch, where it can update in place. The
     # default verdict needs every new value, so it computes their cheap last steps twice.
-    deferred = Deferred(pure, state, arrays, only_cheap=bool(watched))
+    old = [state[i] for i in undone]
+    deferred = Deferred(pure, state, arrays, old=old, only_cheap=bool(watched))
     outputs, kept_values = deferred.early
-    flags, new = [], {}
-    if watched:
-        new = dict(zip([*kept, *undone], [*kept_values, *deferred.late()], strict=True))
-        flags = [
-            _on_any_device(jnp.any(jnp.isfinite(state[i]) & ~jnp.isfinite(new[i]))) for i in watched
-        ]
-    spoiled = jnp.array(flags, bool)
+    logs = {undone[place]: log for place, log in deferred.logs.items()}
+    final = dict(zip(kept, kept_values, strict=True))
+    new = final | dict(zip(undone, deferred.late(), strict=True)) if watched or logs else {}
+    rows = {i: log.close(new[i]) for i, log in logs.items()}
+    spoiled = spoiled_flags([rows.get(i, (state[i], new[i])) for i in watched])
+    spoiled = _on_any_device(spoiled) if watched else spoiled
     ok = ~_on_any_device(~outputs[-1]) if has_check else ~spoiled.any()
     where = spoiled[:0]
     show(Judged(names), [ok, spoiled, where, *(new[i] for i in watched)])
 
-    landed = jax.lax.cond(ok, deferred.late, lambda: [state[i] for i in undone]) if undone else []
-    final = dict(zip([*kept, *undone], [*kept_values, *landed], strict=True))
+    def unlogged(values: Arrays) -> dict[int, jax.Array]:
+        return {i: x for i, x in zip(undone, values, strict=True) if i not in logs}
+
+    if len(undone) > len(logs):
+        final |= jax.lax.cond(ok, lambda: unlogged(deferred.late()), lambda: unlogged(old))
+    final |= {i: log.settled(ok) for i, log in logs.items()}
     return (outputs, (ok, spoiled, where, keys)), [final[i] for i in program.written]
 
 
