@@ -11,7 +11,7 @@ from pathlib import Path
 
 from table import setting
 
-PARTS = ["load", "check", "decode", "gpt2"]
+PARTS = ["load", "check", "decode", "gpt2", "explain"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

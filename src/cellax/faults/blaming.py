@@ -121,7 +121,8 @@ class Operation:
         return [*parts, (origin, entries)] if entries.any() else parts
 
     def _own(self, result: Any, entries: np.ndarray, cause: Origin | None = None) -> Origin:
-        site, entry = self.site, first_of(entries)
+        site, counted = self.site, entries & _padded(self.site.active, entries.ndim)
+        entry = first_of(counted if counted.any() else entries)
         origin = Origin(
             site.operation,
             np.asarray(result)[entry].item(),

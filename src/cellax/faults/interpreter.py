@@ -121,12 +121,11 @@ class Interpreter:
 
     def _cond(self, site: Site, operands: Values, *branches: Jaxpr) -> Values:
         chosen = np.clip(np.asarray(operands[0].array), 0, len(branches) - 1)
-        first, *others = np.unique(chosen)
-        results = self.run(branches[first], operands[1:], site)
-        for index in others:  # The devices of a `shard_map` differ.
-            taken = self.run(branches[index], operands[1:], site)
-            results = self._merged(chosen == index, taken, results, site)
-        return results
+        results = None
+        for index in np.unique(chosen):  # The devices of a `shard_map` may differ.
+            taken = self.run(branches[index], operands[1:], site.only_on(chosen == index))
+            results = self._merged(chosen == index, taken, results, site) if results else taken
+        return results or []
 
     def _while(self, site: Site, operands: Values, condition: Jaxpr, body: Jaxpr) -> Values:
         split = site.eqn.params["cond_nconsts"]
@@ -137,6 +136,7 @@ class Interpreter:
             goes_on = np.asarray(self.run(condition, [*operands[:split], *carry], inside)[0].array)
             if not goes_on.any():
                 return carry
+            inside = inside.only_on(goes_on.any(tuple(range(self._lead, goes_on.ndim))))
             new = self.run(body, [*operands[split:end], *carry], inside)
             carry = new if goes_on.all() else self._merged(goes_on, new, carry, site)
             count += 1

@@ -21,6 +21,7 @@ from cellax.trees.calls import Place
 _OURS = (PACKAGE_FOLDER, os.path.dirname(jax.__file__) + os.sep)
 _INSTALLED = tuple(p + os.sep for p in (*site.getsitepackages(), site.getusersitepackages()))
 _PYTHONS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_ALL = np.asarray(True)
 
 
 class Frame(NamedTuple):
@@ -46,6 +47,13 @@ class Site:
 
     def __init__(self, outer: "Site | None", eqn: JaxprEqn, round: int | None = None) -> None:
         self.outer, self.eqn, self.round = outer, eqn, round
+        # In a `shard_map`: the devices that take this branch, or are still in this loop.
+        self.active: np.ndarray = outer.active if outer else _ALL
+
+    def only_on(self, devices: np.ndarray) -> "Site":
+        twin = Site(self.outer, self.eqn, self.round)
+        twin.active = self.active & devices
+        return twin
 
     @property
     def operation(self) -> str:

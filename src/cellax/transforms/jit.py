@@ -40,7 +40,7 @@ R = TypeVar("R")
 Result = TypeVar("Result", covariant=True)
 _flatten = jax.tree_util.default_registry.flatten
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
+_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static, jax.core.Tracer))
 
 
 class Step(Protocol[P, Result]):
