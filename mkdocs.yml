@@ -9,7 +9,7 @@ nav:
   - index.md
   - tutorial.md
   - coming-from.md
-  - Guides: [cells.md, layers.md, training.md, mixed-precision.md, solvers.md, memory.md, failures.md, files.md, fine-tuning.md, scaling.md, interop.md, util.md]
+  - Guides: [cells.md, layers.md, training.md, mixed-precision.md, solvers.md, memory.md, failures.md, debugging.md, files.md, fine-tuning.md, scaling.md, interop.md, util.md]
   - Reference: [reference.md, limits.md]
   - Evidence: [results.md, benchmarks.md, testing.md, architecture.md]
 validation:

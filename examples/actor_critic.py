@@ -163,9 +163,10 @@ def train(agent: Agent, envs: Any, test: Any, goal: float, args: Any) -> list[tu
             bar.set_postfix(mean_return=curve[-1][1], refresh=False)
             if curve[-1][1] >= goal or steps >= args.steps:
                 return curve
-            _, verdict = agent.learn(*next(experience))
+            rollout = next(experience)
+            _, verdict = agent.learn(*rollout)
             if not verdict.ok:
-                bar.write(f"Skipped a rollout, to protect {verdict.culprits()[0]}")
+                bar.write(f"Skipped a rollout. {verdict.explain(agent.learn, *rollout)}")
             steps += ENVS * HORIZON
             bar.update(ENVS * HORIZON)
             if args.checkpoint:

@@ -170,10 +170,11 @@ def main() -> None:
     print(f"Held-out loss before: {trainer.evaluate(held_out):.4f}")
     random = np.random.default_rng(args.seed)
     for _ in (bar := tqdm(range(args.steps), unit="step")):
-        loss, verdict = trainer.step(
-            random.choice(rows, args.batch, replace=len(rows) < args.batch)
-        )
-        bar.set_postfix(loss=float(loss), skipped=not verdict.ok)
+        batch = random.choice(rows, args.batch, replace=len(rows) < args.batch)
+        loss, verdict = trainer.step(batch)
+        bar.set_postfix(loss=float(loss))
+        if not verdict.ok:
+            bar.write(f"Skipped a step. {verdict.explain(trainer.step, batch)}")
     print(f"Held-out loss after: {trainer.evaluate(held_out):.4f}")
     cx.save(args.out, trainer.trained)
     print(f"Saved the {'adapters' if args.rank else 'weights'} to {args.out}")

@@ -214,6 +214,11 @@ ROWS = {
         ("cx.jacrev(lambda x: m.w)(x)", TypeError, "result of fun must be an array…not a Param"),
     ],
     "hessian": [("cx.hessian(None)", TypeError, "fun takes a function, not None")],
+    "explain": [("cx.explain(x)", TypeError, "fn takes a function…not its result")],
+    "Verdict": [
+        ("cx.atomic(f)(x)[1].explain(x)", TypeError, "fn takes a function…not its result"),
+        ("cx.jit(lambda: cx.atomic(f)(x)[1].explain(f))()", TypeError, "explain…needs values"),
+    ],
     "inspect": [("cx.inspect(x)", TypeError, "fn takes a function…not its result")],
     "jit": [
         ("cx.jit(x)", TypeError, "fn takes a function"),
