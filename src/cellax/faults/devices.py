@@ -11,6 +11,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from cellax.private_jax import internals
+from cellax.runtime.cache import RecentCache
+
+_recent = RecentCache[Callable[..., Any]](512)
 
 
 class Devices:
@@ -19,7 +22,6 @@ class Devices:
         self.axes = [axis for axis in self._mesh.axis_names if axis in manual]
         self._each = jax.P(*self.axes)
         self._check_vma = eqn.params["check_vma"]
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def enter(self, spec: jax.P, arrays: Sequence[Any]) -> list[jax.Array]:
         return self._mapped(("enter", spec), self._with_lead, spec, self._each)(*arrays)
@@ -37,7 +39,7 @@ class Devices:
         try:
             hash(key)
         except TypeError:
-            key = id(eqn)
+            key = id(eqn)  # `fn` keeps it alive.
         body = functools.partial(self._on_one, fn)
         return self._mapped(key, body, self._each, self._each, self._check_vma)(*arrays)
 
@@ -58,8 +60,9 @@ class Devices:
         returned: jax.P,
         check: bool = False,
     ) -> Callable[..., Any]:
-        if key not in self._compiled:
+        key = key, self._mesh, self._each, check
+        if (compiled := _recent.find(key)) is None:
             options: Any = {"mesh": self._mesh, "axis_names": set(self.axes), "check_vma": check}
-            mapped = jax.shard_map(body, in_specs=given, out_specs=returned, **options)
-            self._compiled[key] = jax.jit(mapped)
-        return self._compiled[key]
+            compiled = jax.jit(jax.shard_map(body, in_specs=given, out_specs=returned, **options))
+            _recent.keep(key, compiled)
+        return compiled

@@ -32,7 +32,6 @@ class Interpreter:
         self._known: dict[Hashable, Origin] = {}
         self._last_uses: dict[Jaxpr, dict[Var, int]] = {}
         self._devices: Devices | None = None
-        self._maps: dict[int, Devices] = {}
 
     def run(self, program: Jaxpr | ClosedJaxpr, inputs: Values, outer: Site | None) -> Values:
         jaxpr, consts = opened(program), map(self._constant, getattr(program, "consts", ()))
@@ -151,8 +150,7 @@ class Interpreter:
 
     def _shard_map(self, site: Site, operands: Values) -> Values:
         params = site.eqn.params
-        devices = self._maps.get(id(site.eqn)) or Devices(site.eqn)
-        self._maps[id(site.eqn)] = devices
+        devices = Devices(site.eqn)
 
         def moved(move: Callable[..., Any], specs: Sequence[jax.P], values: Values) -> Values:
             pairs = zip(specs, values, strict=True)
