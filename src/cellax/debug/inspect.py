@@ -14,8 +14,10 @@ from cellax.core.refs import Use
 from cellax.core.types import Args, Arrays, Kwargs
 from cellax.debug.printing import Printer
 from cellax.program.trace import Program, trace_call
+from cellax.runtime.attempt import Fit
 from cellax.runtime.lowering import temporary_bytes
 from cellax.runtime.signature import Parameters
+from cellax.transforms.jit import planned_call
 
 
 def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection":
@@ -23,6 +25,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
 
     The result has `reads`, `writes` and `accumulates`, which are lists of cells, and
     `temp_bytes`, which is XLA's figure for the temporary memory of the compiled call.
+    For a step with `memory=`, `plan` says in words what it recomputes.
 
     >>> calls, gain = cx.State(0), cx.Param(2.0)
     >>> def scale(x):
@@ -36,13 +39,19 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
       return c
     """
     check_function(fn)
+    if planned := planned_call(fn, args, kwargs):
+        cached, arrays = planned
+        return Inspection(cached.program, arrays, _variable_names(fn, args, kwargs), cached.fit)
     program, arrays = trace_call(fn, args, kwargs)
     return Inspection(program, arrays, _variable_names(fn, args, kwargs))
 
 
 class Inspection:
-    def __init__(self, program: Program, arrays: Arrays, names: Mapping[Cell, str]) -> None:
-        self._program, self._arrays = program, arrays
+    def __init__(
+        self, program: Program, arrays: Arrays, names: Mapping[Cell, str], fit: Fit | None = None
+    ) -> None:
+        self._program, self._arrays, self._fit = program, arrays, fit
+        self.plan = fit.description if fit else None
         owners = [cell_of(ref) for ref in program.refs]
         labels = [
             "ref" if c is None else traits(c).name or names.get(c) or type(c).__name__
@@ -59,12 +68,13 @@ class Inspection:
 
     @functools.cached_property
     def temp_bytes(self) -> int:
-        return temporary_bytes(self._program, self._arrays)
+        return self._fit.temp_bytes if self._fit else temporary_bytes(self._program, self._arrays)
 
     def __repr__(self) -> str:
         jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
         names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
-        return "\n".join(Printer().block(self._program.name, jaxpr, names))
+        plan = [f"# {line}" for line in (self.plan or "").splitlines()]
+        return "\n".join([*plan, *Printer().block(self._program.name, jaxpr, names)])
 
 
 def _variable_names(fn: Any, args: Args, kwargs: Kwargs) -> dict[Cell, str]:

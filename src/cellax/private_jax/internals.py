@@ -131,6 +131,11 @@ def has_ref_effects(eqn: JaxprEqn) -> bool:
     return any(isinstance(effect, _REF_EFFECTS) for effect in eqn.effects)
 
 
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """To JAX, a collective has an effect too, but to repeat one does no harm."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
 def written_refs(eqn: JaxprEqn) -> set[Var]:
     kinds = (types.WriteEffect, types.AccumEffect)
     return {effect.input for effect in eqn.effects if isinstance(effect, kinds)}

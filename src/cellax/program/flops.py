@@ -38,10 +38,10 @@ def counted_in(eqn: JaxprEqn) -> Iterator[Counted]:
         bodies = [max(bodies, key=lambda body: sum(counted.flops for counted in body))]
     for body in bodies:
         for inner, around, flops in body:
-            yield Counted(inner, (eqn, *around), _runs(eqn) * flops)
+            yield Counted(inner, (eqn, *around), runs_of(eqn) * flops)
 
 
-def _runs(eqn: JaxprEqn) -> int:
+def runs_of(eqn: JaxprEqn) -> int:
     """How often the equation runs its body: once for each step of a scan, or on each device."""
     name = internals.primitive_name(eqn)
     if name == "shard_map":

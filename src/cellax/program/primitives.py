@@ -47,6 +47,17 @@ class Role(enum.Enum):
     ELEMENTWISE = enum.auto()  # XLA fuses it into its user, so to repeat it takes no memory.
 
 
+class Saves(enum.Enum):
+    """What the backward pass needs of an operation. This shapes estimates, and never results."""
+
+    OPERANDS = enum.auto()
+    RESULTS = enum.auto()
+    OTHER_FACTOR = enum.auto()
+    INDICES = enum.auto()  # It is linear in its floats.
+    ROW_INDICES = enum.auto()  # The same, and it takes a part out of its first operand.
+    NO_GRADIENT = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Primitive:
     role: Role
@@ -54,6 +65,7 @@ class Primitive:
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
     multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
+    saves: Saves = Saves.OPERANDS
 
 
 def _body(name: str) -> Callable[[JaxprEqn], list[Body]]:
@@ -137,6 +149,21 @@ TABLE: dict[str, Primitive] = {
     primitives.conv_general_dilated_p.name: Primitive(Role.PRODUCT, multiply_adds=_convolution),
     **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
     **dict.fromkeys(_ELEMENTWISE.split(), Primitive(Role.ELEMENTWISE)),
+}
+_SAVED = {
+    Saves.RESULTS: "exp exp2 expm1 logistic rsqrt sqrt tan tanh",
+    Saves.OTHER_FACTOR: "conv_general_dilated dot_general mul ragged_dot_general",
+    Saves.INDICES: """add add_any all_gather broadcast_in_dim concatenate convert_element_type copy
+        cumsum dynamic_update_slice fft name neg pad psum psum_invariant pvary reduce_precision
+        reduce_sum reduce_window_sum reshape reshard rev scatter-add select_n sharding_constraint
+        slice split squeeze stack sub transpose unstack""",
+    Saves.ROW_INDICES: "dynamic_slice gather",
+    Saves.NO_GRADIENT: "stop_gradient",
+}
+TABLE |= {
+    name: dataclasses.replace(TABLE.get(name, _UNKNOWN), saves=saves)
+    for saves, names in _SAVED.items()
+    for name in names.split()
 }
 
 

@@ -9,6 +9,7 @@ import jax
 
 from cellax.private_jax import internals
 from cellax.program.trace import Program
+from cellax.runtime.attempt import outside_attempts
 from cellax.runtime.cache import ProgramCache
 from cellax.runtime.run import Pure
 from cellax.runtime.trial import Trial, Variant
@@ -63,8 +64,9 @@ class Planner:
         return self._once(1, lambda: self._first_that_fits(levels, "remat"))
 
     def _once(self, setting: int, search: Callable[[], int]) -> int:
-        unsaid = self.budget, self.options, tuple(self.variants), internals.call_settings()
-        return _choices.get(self._lower(setting, self.variants[0]), unsaid, search)
+        with outside_attempts():
+            unsaid = self.budget, self.options, tuple(self.variants), internals.call_settings()
+            return _choices.get(self._lower(setting, self.variants[0]), unsaid, search)
 
     def _first_that_fits(self, settings: Sequence[int], name: str) -> int:
         for setting in settings:
@@ -128,7 +130,7 @@ class Planner:
     def _measure(self, setting: int) -> Iterator[float]:
         for variant in self.variants:
             if (setting, variant) not in self.measured:
-                self.measured[setting, variant] = _temporaries(self._lower(setting, variant))
+                self.measured[setting, variant] = temporaries(self._lower(setting, variant).compile)
             yield self.measured[setting, variant] + self.trial.slack
 
     def _lower(self, setting: int, variant: Variant) -> jax.stages.Lowered:
@@ -138,16 +140,16 @@ class Planner:
         return self.lowered[setting, variant]
 
 
-def _temporaries(lowered: jax.stages.Lowered) -> float:
+def temporaries(compiled: Callable[[], jax.stages.Compiled]) -> float:
     try:
-        analysis = lowered.compile().memory_analysis()
+        analysis = compiled().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return math.inf  # A TPU's compiler refuses a program that the device cannot hold.
     if analysis is None:
         raise RuntimeError(
-            "This backend gives no memory figures. Pass batch_size or remat instead."
+            "This backend gives no memory figures. Pass batch_size or remat, or use cx.checkpoint."
         )
     return analysis.temp_size_in_bytes
 

@@ -15,6 +15,7 @@ from cellax.private_jax.direct_call import DirectCall
 from cellax.program.discharge import discharge
 from cellax.program.effects import refuse_cells_in_callbacks
 from cellax.program.trace import Program
+from cellax.runtime.attempt import options_for
 from cellax.runtime.cache import ProgramCache
 
 
@@ -80,7 +81,7 @@ def jit_on_buffers(
         flat,
         donate_argnums=donated,
         keep_unused=True,
-        compiler_options=dict(compiler_options or {}),
+        compiler_options=options_for(program.jaxpr, compiler_options),
         **options,
     )
 

@@ -12,6 +12,7 @@ from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
 from cellax.program.trace import Program
+from cellax.runtime.attempt import Fit
 from cellax.runtime.executable import Executable
 from cellax.runtime.lowering import jit_on_buffers
 from cellax.runtime.run import Pure, run
@@ -25,6 +26,7 @@ class CachedTrace:
     ) -> None:
         self.program, self._options = program, (donate, compiler_options)
         self.executable: Executable | None = None
+        self.fit: Fit | None = None  # What a budget chose.
         self.forget: Callable[..., object] = lambda: None
         self.is_kept = False
         self._watchers: list[object] = []
@@ -86,10 +88,21 @@ class History:
         self.traces = weakref.WeakSet[CachedTrace]()
         self.count = 0
         self.last_summary: dict[str, str] = {}
+        self._planned: dict[Hashable, bool] = {}  # By summary: whether it was ever for a budget.
         internals.on_clear_caches(self)
+
+    def is_repeat(self, summary: dict[str, str], planned: bool) -> bool:
+        """Whether only a budget makes it trace these arguments again. That does not count."""
+        earlier = self._planned.get(tuple(summary.items()))
+        return earlier is not None and (earlier or planned)
+
+    def note(self, summary: dict[str, str], planned: bool) -> None:
+        if not self.is_repeat(summary, planned):
+            self.count, self.last_summary = self.count + 1, summary
+            self._planned[tuple(summary.items())] = planned
 
     def cache_clear(self) -> None:
         for cached in list(self.traces):
             cached.forget()
             cached.is_kept = False
-        self.count = 0
+        self.count, self._planned = 0, {}

@@ -19,6 +19,7 @@ from cellax.core import numerics, placement, refs
 from cellax.core.types import Arrays, Aval
 from cellax.private_jax import internals
 from cellax.program.trace import Program, types_of
+from cellax.runtime.attempt import options_for
 from cellax.runtime.run import Pure
 
 Device = Any  # `jax.Device`, whose stubs hide it from type checkers.
@@ -115,6 +116,7 @@ class Trial:
             donate_argnums=self.program.written,
             out_shardings=([variant.shardings[i] for i in self.program.written], None),
             keep_unused=True,
+            compiler_options=options_for(self.program.jaxpr, None),
         )
         on_mesh = contextlib.nullcontext if self.mesh is None else lambda: jax.set_mesh(self.mesh)
         with internals.outside_maps(), on_mesh():

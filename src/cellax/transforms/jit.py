@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
@@ -17,7 +18,9 @@ from cellax.core.types import Args, Kwargs
 from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
-from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.program.trace import name_of, trace, types_of
+from cellax.runtime.attempt import current_attempt
+from cellax.runtime.budget import parse_size
 from cellax.runtime.lowering import Lowering
 from cellax.runtime.signature import (
     Parameters,
@@ -30,6 +33,7 @@ from cellax.runtime.signature import (
 )
 from cellax.runtime.stages import Lowered
 from cellax.runtime.traces import CachedTrace, History
+from cellax.transforms.recompute.search import fitted, placement_key
 from cellax.transforms.transformed import Transformed
 from cellax.util._keys import typed_key
 
@@ -70,6 +74,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Step[P, R]: ...
 
@@ -81,6 +86,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
@@ -92,6 +98,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Compiles `fn`, and updates the cells that it writes in place. Works on methods.
@@ -103,6 +110,8 @@ def jit(
         donate: Whether written cells donate their memory to the result. If False, a call that
             fails leaves every cell as it was.
         max_traces: A trace past this many raises, and says which argument changed.
+        memory: Bytes for XLA's temporaries, or a string such as "2GiB". The gradients in `fn`
+            recompute just enough to fit. `fn` may be traced several times, which counts once.
         compiler_options: XLA's flags for this step. Inside another trace, the outermost rules.
 
     The result also has `lower(*args, **kwargs)`, as JAX's has, and `clear_cache()`.
@@ -120,13 +129,25 @@ def jit(
     check_flag("donate", donate, "whether written cells donate their memory")
     check_count(max_traces, "max_traces")
     check_type("compiler_options", compiler_options, Mapping | None, "a dict of XLA's flags")
-    options = static_argnums, static_argnames, donate, max_traces, compiler_options
+    budget = None if memory is None else parse_size(memory)
+    options = static_argnums, static_argnames, donate, max_traces, compiler_options, budget
     if fn is None:
         return lambda fn: _Jit(fn, *options)
     return _Jit(fn, *options)
 
 
+def planned_call(
+    fn: object, args: Args, kwargs: Kwargs
+) -> tuple[CachedTrace, list[jax.Array]] | None:
+    """If `fn` is a step with a budget: the trace that this call would run, and its arrays."""
+    if isinstance(fn, types.MethodType):
+        return planned_call(fn.__func__, (fn.__self__, *args), kwargs)
+    return fn._find(args, kwargs) if isinstance(fn, _Jit) and fn._budget is not None else None
+
+
 class _Jit(Transformed):
+    _budget: int | None = None  # An older pickle has none.
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -135,11 +156,12 @@ class _Jit(Transformed):
         donate: bool,
         max_traces: int | None,
         compiler_options: Mapping[str, Any] | None,
+        budget: int | None,
     ) -> None:
         super().__init__(fn)
         self._parameters = Parameters(fn, numbers, names)
         self._has_static = bool(self._parameters.numbers or self._parameters.names)
-        self._donate, self._max_traces = donate, max_traces
+        self._donate, self._max_traces, self._budget = donate, max_traces, budget
         self._compiler_options = dict(compiler_options or {})
 
     @property
@@ -196,6 +218,8 @@ class _Jit(Transformed):
             self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
         )
         arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
+        if self._budget is not None:
+            key = placement_key(key, arrays)
         owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
         cached = owner._cx_memo.get(key)
@@ -210,8 +234,7 @@ class _Jit(Transformed):
                     f"This was compiled for other arguments of {name_of(self._fn)}. Call the step "
                     "itself, or lower it again."
                 )
-            program = self._trace(args, kwargs, is_leaf)
-            cached = CachedTrace(program, self._donate, self._compiler_options)
+            cached = self._trace(args, kwargs, is_leaf)
             cached.keep(owner._cx_memo, key, by_identity)
             self._history.traces.add(cached)
         return cached, arrays
@@ -243,12 +266,13 @@ class _Jit(Transformed):
         name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
         raise TypeError(f"The argument {name} of {name_of(self._fn)} {problem}.")
 
-    def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> Program:
+    def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> CachedTrace:
         name, history = name_of(self._fn), self._history
         summary = (
             {} if self._max_traces is None else self._parameters.summary(args, kwargs, is_leaf)
         )
-        if history.count == self._max_traces:
+        planned = self._budget is not None or current_attempt() is not None
+        if history.count == self._max_traces and not history.is_repeat(summary, planned):
             raise RuntimeError(
                 f"{name} needs a new trace, past max_traces={self._max_traces}: "
                 f"{differences(history.last_summary, summary)}. Keep that the same, or raise the "
@@ -257,8 +281,13 @@ class _Jit(Transformed):
         arrays, skeleton = split((args, kwargs), is_traceable, is_leaf)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
         call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
-        try:
+
+        def trace_once() -> CachedTrace:
             program = trace(lambda xs, _: call(xs), types_of(arrays), name=name)
+            return CachedTrace(program, self._donate, self._compiler_options)
+
+        try:
+            cached = fitted(trace_once, arrays, self._budget)
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
             leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())), is_leaf)
@@ -267,5 +296,5 @@ class _Jit(Transformed):
                 if number < len(names) and f"function {name} " in str(error):
                     error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")
             raise
-        history.count, history.last_summary = history.count + 1, summary
-        return program
+        history.note(summary, planned)
+        return cached

@@ -13,6 +13,7 @@ from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.autodiff.arguments import Arguments
+from cellax.transforms.recompute.rewrite import within_budget
 from cellax.transforms.transformed import Transformed
 
 P = ParamSpec("P")
@@ -41,7 +42,7 @@ def jvp(
         out, tangent, aux = jax.jvp(f, points, tuple(tangents), has_aux=True)
         return (out, tangent), aux
 
-    results, aux = _derive(forward, fun, range(len(primals)), has_aux, tuple(primals), {})
+    results, aux = _derive(forward, fun, range(len(primals)), has_aux, tuple(primals), {}, False)
     return (*results, *aux)
 
 
@@ -59,7 +60,7 @@ def vjp(fun: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> 
         out, pullback, aux = jax.vjp(f, *points, has_aux=True)
         return (out, jax.tree_util.Partial(_pull_back, pullback)), aux
 
-    results, aux = _derive(forward, fun, range(len(primals)), has_aux, primals, {})
+    results, aux = _derive(forward, fun, range(len(primals)), has_aux, primals, {}, True)
     return (*results, *aux)
 
 
@@ -134,7 +135,10 @@ class _Jacobian(Transformed):
             numbers = tuple(range(len(points))) if isinstance(self._argnums, Sequence) else 0
             return self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)(*points)
 
-        result, aux = _derive(jacobian, self._fn, self._argnums, self._has_aux, args, kwargs)
+        backward = self._transform is not jax.jacfwd
+        result, aux = _derive(
+            jacobian, self._fn, self._argnums, self._has_aux, args, kwargs, backward
+        )
         return (result, *aux) if aux else result
 
 
@@ -145,6 +149,7 @@ def _derive(
     has_aux: bool,
     args: Args,
     kwargs: Kwargs,
+    backward: bool,
 ) -> tuple[PyTree, list[PyTree]]:
     """`transform(f, *points)` of the pure `f`, and a list of the user's aux, if there is one."""
     check_function(fun, "fun")
@@ -156,9 +161,12 @@ def _derive(
     count = len(arguments.points)
 
     def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
+        def flat(points: Arrays) -> tuple[Arrays, Arrays]:
+            return program(state, [*points, *arrays[count:]])
+
         # The new state leaves as aux, so the cells get plain values.
         def f(*points: PyTree) -> tuple[PyTree, tuple[Arrays, Arrays]]:
-            outputs, new = program(state, [*jax.tree.leaves(points), *arrays[count:]])
+            outputs, new = (within_budget(flat) if backward else flat)(jax.tree.leaves(points))
             out = program.outputs.fill(outputs)
             return out[0] if has_aux else out, (outputs, new)
 

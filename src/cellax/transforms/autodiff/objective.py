@@ -24,6 +24,7 @@ from cellax.transforms.autodiff.microbatch import (
     row_axis,
     split_rows,
 )
+from cellax.transforms.recompute.rewrite import within_budget
 
 
 @dataclasses.dataclass
@@ -125,14 +126,14 @@ class Objective:
             state = [refs.load(ref) for ref in self._held]
         places = [self._places.get(id(ref_of(param))) for param in self._params]
 
-        def value(params: Sequence[jax.Array]) -> jax.Array:
+        def value(params: Sequence[jax.Array]) -> tuple[jax.Array, None]:
             moved = list(state)
             for cell, place, x in zip(self._params, places, params, strict=True):
                 if place is not None:
                     moved[place] = with_part(cell, state[place], x)
-            return self._run(moved, self._arrays, None)[0][0]
+            return self._run(moved, self._arrays, None)[0][0], None
 
-        return value
+        return lambda params: within_budget(value)(params)[0]
 
     def _run(
         self, state: list[jax.Array], arrays: Arrays, scale: ArrayLike | None
@@ -201,7 +202,8 @@ class Objective:
             outputs, changes = stage(moved[: len(state)], moved[len(state) :])
             return outputs[0], (outputs, changes)
 
-        grads, (outputs, changes) = add_gradient(loss, [inputs[i] for i in chosen], seed, totals)
+        points = [inputs[i] for i in chosen]
+        grads, (outputs, changes) = add_gradient(within_budget(loss), points, seed, totals)
         return outputs, grads, changes
 
 

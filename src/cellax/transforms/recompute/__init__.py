@@ -1,0 +1,1 @@
+"""`jit(memory=)`: recomputing inside gradients, just enough for a step to fit."""
