@@ -29,6 +29,8 @@ LOOPS = {"scan", "lax.scan", "smap", "microbatch"}
 VECTORISED = {"vmap", "smap", "jax.vmap"}
 MERGED = ("total", "mean", "rng")
 DIFFERENTIABLE = ("param", "cell", "own")
+BACKWARD = {"grad", "microbatch", "vjp", "jacrev", "hessian"}  # Those that a budget plans.
+TARGETS = [None, 0, 0, None, 600]  # Bytes for each gradient. With 0 it recomputes all that it can.
 
 
 class Place(NamedTuple):
@@ -140,6 +142,7 @@ class Case(NamedTuple):
     outer: str  # The outermost transform.
     program: list
     compiled: bool = True
+    target: int | None = None  # It runs as one trace of a step with a budget.
 
     def digest(self):
         return hashlib.sha256(repr((self.outer, self.program)).encode()).hexdigest()[:16]
@@ -163,7 +166,9 @@ def cases(seed):
             if case.digest() not in seen and reference.is_refused(case.program) == refused:
                 break
         seen.add(case.digest())
-        yield case
+        kinds = {transform_of(kind) for kind, *_ in reference.statements_of(case.program)}
+        is_planned = BACKWARD & {outer, *kinds} and (outer != "eager" or not compiled)
+        yield case._replace(target=TARGETS[number % len(TARGETS)]) if is_planned else case
 
 
 def _weighted(rng, weights):

@@ -12,6 +12,7 @@ from jax.extend.random import define_prng_impl
 
 import cellax as cx
 from cellax.core.refs import SharedWriteError
+from cellax.runtime.attempt import Attempt, attempting
 from oracle import reference, stepping
 from oracle.reference import DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
 
@@ -51,7 +52,8 @@ def first_stacks():
 
 
 class Runner:
-    def __init__(self):
+    def __init__(self, target=None):
+        self.attempt = None if target is None else Attempt(target)
         self.shared, *self.stacks = copy.deepcopy(first_stacks())
         self.cells = cx.cells(self.shared)
         self.rng = cx.Rng(jax.random.key(1, impl=TOY_KEYS))
@@ -62,6 +64,8 @@ class Runner:
         return cx.read(self.cells) | own
 
     def call(self, f, compiled, wrapper, x):
+        if self.attempt:
+            f = attempting(self.attempt)(f)
         if compiled:
             return wrapper(f)()
         tree = [self.cells, self.stacks, self.rng, x]
@@ -240,14 +244,15 @@ def access(kind, cell, index, index_name, x):
 
 
 @jax.enable_x64(True)
-def check(outer, program, compiled=True):
+def check(outer, program, compiled=True, target=None):
     """Raises unless cellax does what the reference does, or refuses what the contract refuses.
 
     Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
+    With a `target`, its gradients recompute as in a budget, and this returns what they report.
     """
     first_stacks()  # Outside any mesh.
     with _mesh_for(program):
-        runner, world = Runner(), reference.World()
+        runner, world = Runner(target), reference.World()
         f, x = functools.partial(runner.run, program, ()), cx.Param(START)
         if reference.is_refused(program):
             _check_refusal(cx.jit(f))
@@ -262,6 +267,7 @@ def check(outer, program, compiled=True):
             actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
             _check(actual, reference.run(program, world, START), "the result")
         _check_state(runner, world)
+    return runner.attempt
 
 
 def _mesh_for(program):

@@ -78,6 +78,12 @@ def test_programs_that_the_search_has_found(case):
     running.check(*case)
 
 
+def test_the_programs_with_a_budget_do_recompute():
+    cases = [case for case in first_cases("budgets", 100) if case.target == 0 and not case.compiled]
+    notes = [note for case in cases[:4] for note in running.check(*case).notes]
+    assert sum("checkpoint" in note for note in notes) >= 2
+
+
 def first_failure():
     """The statements that are left of the first program that gives a wrong number."""
     for case in first_cases("faults", 300):
