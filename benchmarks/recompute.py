@@ -10,7 +10,7 @@ from table import HEADER, Row
 import cellax as cx
 from cellax.program.flops import count_flops
 
-MIB = 2**20
+MIB, AMPLE = 2**20, 2**40
 _compiles: list[str] = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: _compiles.append(event) if "backend_compile" in event else None
@@ -40,7 +40,7 @@ def budgets() -> Iterator[Row]:
         ("The `LayerScan`", Transformer(scan={}), {256: 1.04, 160: 1.10, 64: 1.24}),
         ("The U-Net", UNet(), {110: 1.03, 75: 1.20}),
     ):
-        plain = measure(model, 2**40)
+        plain = measure(model, AMPLE)
         for mebibytes, goal in goals.items():
             # The scan gets shares of its own need: 68%, 43% and 17%.
             budget = plain.temp_bytes * mebibytes // 375 if "Scan" in name else mebibytes * MIB

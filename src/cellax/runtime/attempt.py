@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +17,21 @@ KEPT = "cellax.kept"
 KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(KEPT)  # Of every planned checkpoint.
 
 
+class Rung(NamedTuple):
+    """The planner's estimates for a plan. Only XLA's figure can confirm them."""
+
+    size: float
+    cost: float  # The work that is repeated.
+
+
 @dataclasses.dataclass(eq=False)
 class Attempt:
-    """Sizes here are the planner's estimates in bytes, which only XLA's figure can confirm."""
-
     target: float | None  # The most that each gradient should need. None recomputes nothing.
+    may_nest: bool = True  # Whether a scan may run in blocks, which can repeat work twice.
+    plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of all the attempts.
     gradients: int = 0
-    needs: list[list[int]] = dataclasses.field(default_factory=list)  # For each, of all its plans.
+    needs: list[list[Rung]] = dataclasses.field(default_factory=list)  # Of each one's plans.
+    chosen: list[Rung] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)  # The plans, in words.
     at_end: list[Callable[[], object]] = dataclasses.field(default_factory=list)
 
@@ -47,6 +55,7 @@ def attempting(attempt: Attempt) -> Iterator[None]:
     finally:
         while attempt.at_end:
             attempt.at_end.pop()()
+        attempt.plans = {}  # JAX's caches hold the attempt for long.
 
 
 def outside_attempts() -> contextlib.AbstractContextManager[None]:

@@ -102,17 +102,18 @@ class Footprint:
         return sum(self.size.get(var, 0) for var in values)
 
     def plain(self, span: range) -> Need:
-        """If the span recomputes nothing."""
+        """If the span recomputes nothing. Its backward pass frees each value as it passes it."""
         stored = set().union(*(self.stored[i] for i in span))
-        inner = [self.inner[i] for i in span if i in self.inner]
-        saved = self._charged(span, stored) + sum(need.saved for need in inner)
-        scratch = max((need.peak - need.saved for need in inner), default=0)
-        return Need(saved, saved + max(scratch, self.scratch(span)), 0)
+        saved = peak = self.bytes(stored & self.carried)
+        for i in span:
+            inner = self.inner.get(i, Need(0, 0, 0))
+            saved += self._charged(i, span, stored) + inner.saved
+            peak = max(peak, saved + max(inner.peak - inner.saved, self.scratch(i)))
+        return Need(saved, peak, 0)
 
-    def scratch(self, span: range) -> int:
-        """For the cotangents that go into the largest operation, and come out."""
-        steps = (i for i in span if i in self.differentiated)
-        return 2 * max((self.bytes(self.eqns[i].outvars) for i in steps), default=0)
+    def scratch(self, i: int) -> int:
+        """For the cotangents that go into an operation, and come out."""
+        return 2 * self.bytes(self.eqns[i].outvars) * (i in self.differentiated)
 
     def checkpointed(self, span: range, kept: frozenset[int]) -> tuple[int, float]:
         """The bytes saved and the cost, if the span keeps only the results of these equations."""
@@ -125,17 +126,17 @@ class Footprint:
             elif i in self.inner or not wanted.isdisjoint(results):
                 wanted.update(self.operands[i])
                 cost += self.work(i)
-        return self._charged(span, saved | (wanted & self.carried)), cost
+        charged = sum(self._charged(i, span, saved) for i in span)
+        return charged + self.bytes(wanted & self.carried), cost
 
     def work(self, i: int) -> float:
         made = self.bytes(self.eqns[i].outvars) + (self.inner[i].saved if i in self.inner else 0)
         return self.flops[i] + _FLOPS_FOR_A_BYTE * made
 
-    def _charged(self, span: range, held: set[Var]) -> int:
+    def _charged(self, i: int, span: range, held: set[Var]) -> int:
         """A value counts for the span that makes it, as does all that it hands to later spans."""
-        made = [var for i in span for var in self.eqns[i].outvars]
-        counted = [var for var in made if var in held or self.last_use.get(var, 0) >= span.stop]
-        return self.bytes(counted) + self.bytes(held & self.carried)
+        made = self.eqns[i].outvars
+        return self.bytes(v for v in made if v in held or self.last_use.get(v, 0) >= span.stop)
 
     @functools.cached_property
     def weights(self) -> list[int]:

@@ -46,6 +46,10 @@ class Plan(NamedTuple):
             yield plan.first
             plan = plan.rest
 
+    def nests(self) -> bool:
+        insides = (segment.inside for segment in self.segments() if segment.inside)
+        return any(inside.blocks or any(map(Plan.nests, inside.plans)) for inside in insides)
+
 
 Choice = TypeVar("Choice", Plan, Inside)
 
@@ -201,7 +205,7 @@ def _segments(
         own = plain.saved - footprint.inner[span.start].saved
         for inside in insides[span.start]:
             saved, peak, cost = inside.need
-            peak = own + max(peak, saved + footprint.scratch(span))
+            peak = own + max(peak, saved + footprint.scratch(span.start))
             yield Segment(Need(own + saved, peak, cost), span, None, inside)
             if not stays_outside:
                 saved, again = footprint.checkpointed(span, frozenset())

@@ -14,9 +14,9 @@ from cellax.core import numerics
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.discharge import as_array, context_of
-from cellax.program.primitives import Role, lookup, opened
+from cellax.program.primitives import Role, all_equations, lookup, opened
 from cellax.program.rules import Function, Values
-from cellax.runtime.attempt import KEEP_NAMED, KEPT, current_attempt
+from cellax.runtime.attempt import KEEP_NAMED, KEPT, Rung, current_attempt
 from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.recompute.footprint import equations_in, must_run_once, variables
 from cellax.transforms.recompute.plans import (
@@ -48,10 +48,15 @@ def within_budget(loss: Loss) -> Loss:
         traced, shapes = jax.make_jaxpr(loss, return_shape=True)(points)
         flat = jax.make_jaxpr(functools.partial(_inlined, traced))(arrays)
         count = len(jax.tree.leaves(shapes[0]))
-        planner = Planner(_rule_for_repeats(flat, arrays, count))
-        plans = planner.plans(flat.jaxpr, flat.jaxpr.invars, flat.jaxpr.outvars[:count])
-        plan = cheapest_within(plans, target)
-        attempt.needs.append([each.need.peak for each in plans])
+        outline = [(e.primitive, *(x.aval for x in e.outvars)) for e in all_equations(flat.jaxpr)]
+        if (key := (len(attempt.needs), *outline)) not in attempt.plans:
+            planner = Planner(_rule_for_repeats(flat, arrays, count))
+            wanted = flat.jaxpr.outvars[:count]
+            attempt.plans[key] = planner.plans(flat.jaxpr, flat.jaxpr.invars, wanted)
+        plans = attempt.plans[key]
+        plan = cheapest_within([p for p in plans if attempt.may_nest or not p.nests()], target)
+        attempt.needs.append([Rung(each.need.peak, each.need.cost) for each in plans])
+        attempt.chosen.append(Rung(plan.need.peak, plan.need.cost))
         attempt.notes.append(_in_words(plan, flat.jaxpr))
         return jax.tree.unflatten(jax.tree.structure(shapes), _run(flat, plan, arrays))
 

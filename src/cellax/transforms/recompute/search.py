@@ -1,26 +1,27 @@
 """Traces a step under a few plans, and keeps the cheapest that fits by XLA's own figure."""
 
-import bisect
 import collections
 import math
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cellax.core import numerics
 from cellax.core.types import Arrays
 from cellax.private_jax import internals
 from cellax.program.flops import count_flops
-from cellax.runtime.attempt import Attempt, Fit, attempting, current_attempt
+from cellax.runtime.attempt import Attempt, Fit, Rung, attempting, current_attempt
 from cellax.runtime.budget import temporaries
 from cellax.runtime.lowering import Lowering
 from cellax.runtime.traces import CachedTrace
 from cellax.runtime.trial import Trial
 
 _MOST_COMPILES = 5
-_CLOSE_ENOUGH = 0.97  # Of the budget.
-# XLA may do better with a milder plan than the leanest. These do not depend on the budget, so the
-# least that an error names is found again.
-_MILDER = (1.15, 1.6)
+_WORTH_A_COMPILE = 0.03  # A likely saving of this share of the repeated work.
+# Sizes to try while nothing fits, over the leanest plan's: XLA may do better with a milder one.
+# They do not depend on the budget, so the least that an error names is found again.
+_FALLBACKS = (1, 1.15, 1.6)
 
 
 class _Tried(NamedTuple):
@@ -28,28 +29,10 @@ class _Tried(NamedTuple):
     cached: CachedTrace
     figure: float  # Infinite if the compiler finds it too large for the device.
 
-    @property
-    def target(self) -> float:
-        return math.inf if self.attempt.target is None else self.attempt.target
 
-
-class _Ladder:
-    """The targets at which some gradient changes its plan, and what all of them then need."""
-
-    def __init__(self, needs: list[list[int]]) -> None:
-        self.needs = [sorted(each) for each in needs]
-        self.targets = sorted({0}.union(*needs))
-
-    def estimate(self, target: float) -> int:
-        return sum(each[max(0, bisect.bisect(each, target) - 1)] for each in self.needs)
-
-    def highest(self, estimate: float) -> int:
-        """The highest target that stays within the estimate."""
-        return self.targets[max(0, bisect.bisect(self.targets, estimate, key=self.estimate) - 1)]
-
-    def next_above(self, estimate: int) -> float:
-        i = bisect.bisect(self.targets, estimate, key=self.estimate)
-        return self.estimate(self.targets[i]) if i < len(self.targets) else math.inf
+def _total(rungs: Iterable[Rung]) -> Rung:
+    """Of all the step's gradients together."""
+    return Rung(*map(sum, zip((0, 0), *rungs, strict=True)))
 
 
 def placement_key(key: Hashable, arrays: Arrays) -> Hashable:
@@ -67,13 +50,16 @@ def fitted(trace: Callable[[], CachedTrace], arrays: Arrays, budget: int | None)
         cached = trace()
         attempt.at_end.append(lambda: cached.forget())  # Its key will never come again.
         return cached
-    return trace() if budget is None else _Search(trace, arrays, budget).run()
+    if budget is None or internals.jit_is_disabled():
+        return trace()
+    return _Search(trace, arrays, budget).run()
 
 
 class _Search:
     def __init__(self, trace: Callable[[], CachedTrace], arrays: Arrays, budget: int) -> None:
         self.trace, self.arrays, self.budget = trace, arrays, budget
         self.tried: list[_Tried] = []
+        self.plans: dict[Hashable, Any] = {}
 
     def run(self) -> CachedTrace:
         plain = self._try(None)
@@ -82,39 +68,57 @@ class _Search:
         fitting = [tried for tried in self.tried if tried.figure <= self.budget]
         if not fitting:
             raise ValueError(self._refusal())
-        best = max(fitting, key=lambda tried: tried.target)
+        best = min(fitting, key=lambda tried: _total(tried.attempt.chosen).cost)
         best.cached.fit = Fit(int(best.figure), self._description(best))
         return best.cached
 
     def _recompute(self) -> None:
-        ladder = _Ladder(self._try(0).attempt.needs)
-        for factor in _MILDER:
-            if all(tried.figure > self.budget for tried in self.tried):
-                known = {ladder.estimate(tried.target) for tried in self.tried}
-                target = ladder.highest(factor * ladder.estimate(0))
-                if ladder.estimate(target) not in known:
-                    self._try(target)
-        while len(self.tried) < _MOST_COMPILES and (between := self._next_target(ladder)):
-            self._try(between)
+        # First what a checkpoint around each layer would give. Blocks save little more, unless a
+        # scan is long, and our estimates are too rough to tell.
+        needs = self._try(0, may_nest=False).attempt.needs
 
-    def _next_target(self, ladder: _Ladder) -> int | None:
-        """One between the cheapest plan that fits and the next that does not, if it may help."""
-        points = sorted((ladder.estimate(tried.target), tried.figure) for tried in self.tried)
-        fitting = [i for i, (_, figure) in enumerate(points) if figure <= self.budget]
-        if not fitting or fitting[-1] == len(points) - 1:
+        def rung(target: float) -> Rung:
+            return _total(next((r for r in each if r.size <= target), each[-1]) for each in needs)
+
+        def known() -> dict[Rung, float]:
+            plain, *others = self.tried
+            return {_total(t.attempt.chosen): t.figure for t in others} | {
+                rung(math.inf): plain.figure
+            }
+
+        ladder = {rung(size): size for each in needs for size, _ in each}
+        for factor in _FALLBACKS:
+            lean = max((r for r in ladder if r.size <= factor * rung(0).size), default=None)
+            if lean and lean not in known() and min(known().values()) > self.budget:
+                self._try(ladder[lean])
+        while len(self.tried) < _MOST_COMPILES and (bet := self._best_bet(ladder, known())):
+            self._try(ladder[bet])
+
+    def _best_bet(self, ladder: Iterable[Rung], known: dict[Rung, float]) -> Rung | None:
+        """The plan whose saving, times its chance to fit, is largest, if that is worth a try."""
+        fitting = [rung for rung, figure in known.items() if figure <= self.budget]
+        if not fitting:
             return None
-        (low, fits), (high, too_much) = points[fitting[-1] : fitting[-1] + 2]
-        next_up = ladder.next_above(low)
-        if next_up >= high or fits >= _CLOSE_ENOUGH * self.budget:
-            return None
+        so_far = min(fitting, key=lambda rung: rung.cost)
+        scale = (known[so_far] + 1) / (so_far.size + 1)
         # XLA's figure is close to linear in ours. A refusal has none, so there we go by ratio.
-        slope = (too_much - fits) / (high - low) if too_much < math.inf else (fits + 1) / (low + 1)
-        must_fit = len(points) == _MOST_COMPILES - 1 and fits < 0.8 * self.budget
-        estimate = low + (self.budget * (0.93 if must_fit else 0.985) - fits) / slope
-        return ladder.highest(max(next_up, min(estimate, high - 1)))
+        sizes, figures = np.transpose(
+            [
+                (size, figure if figure < math.inf else max(scale * size, 1.2 * self.budget))
+                for (size, _), figure in sorted(known.items())
+            ]
+        )
 
-    def _try(self, target: int | None) -> _Tried:
-        with attempting(attempt := Attempt(target)):
+        def gain(rung: Rung) -> float:
+            room = self.budget - np.interp(rung.size, sizes, figures)
+            doubt = 1 + 0.02 * self.budget + 0.05 * scale * np.abs(sizes - rung.size).min()
+            return (so_far.cost - rung.cost) * (1 + math.erf(room / doubt)) / 2
+
+        best = max((rung for rung in ladder if rung not in known), key=gain, default=None)
+        return best if best and gain(best) > _WORTH_A_COMPILE * so_far.cost else None
+
+    def _try(self, target: float | None, may_nest: bool = True) -> _Tried:
+        with attempting(attempt := Attempt(target, may_nest, self.plans)):
             cached = self.trace()
         self.tried.append(_Tried(attempt, cached, self._measure(cached)))
         return self.tried[-1]
