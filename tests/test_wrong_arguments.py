@@ -221,6 +221,8 @@ ROWS = {
         ("cx.jit(f, static_argnums=np.int64(0))", WARNS, "makes no argument static"),
         ("cx.jit(static_argnames=1)", TypeError, "static_argnames must be a name…not 1"),
         ("cx.jit(f, donate=(0,))", WARNS, "donate takes True or False…(0,) counts as True"),
+        ("cx.jit(f, memory='lots')", ValueError, "memory='lots'…'2GiB'"),
+        ("cx.jit(f, memory=-1)", ValueError, "memory=-1…not negative"),
         ("cx.jit(f, max_traces='1')", ValueError, "max_traces must be…not '1'"),
     ],
     "pure": [

@@ -120,7 +120,7 @@ def _inlined(
     return known.results(jaxpr)
 
 
-def _run(program: Jaxpr | ClosedJaxpr, plan: Plan, inputs: Values) -> Values:
+def _run(program: Jaxpr | ClosedJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -> Values:
     jaxpr, known = opened(program), _given(program, inputs)
     # An equation with no results is there for its effect, so it runs after the checkpoint.
     last_use = {
@@ -138,7 +138,9 @@ def _run(program: Jaxpr | ClosedJaxpr, plan: Plan, inputs: Values) -> Values:
             part = functools.partial(
                 _run_steps, jaxpr, segment, inside, known.new_child(), handed_on
             )
-            results = jax.checkpoint(part, policy=KEEP_NAMED)()
+            # A whole step of a scan needs no barrier, since its two runs are in different loops.
+            is_step = in_loop and len(steps) == len(jaxpr.eqns)
+            results = jax.checkpoint(part, policy=KEEP_NAMED, prevent_cse=not is_step)()
             known.update(zip(handed_on, results, strict=True))
             steps = [i for i in steps if not jaxpr.eqns[i].outvars]
         _run_steps(jaxpr, segment, steps, known, [])
@@ -164,7 +166,8 @@ def _run_steps(
 def _run_inside(eqn: JaxprEqn, inside: Inside, operands: Values) -> Values:
     primitive = lookup(eqn)
     pairs = zip(primitive.bodies(eqn), inside.plans, strict=True)
-    bodies = [functools.partial(_run, body.program, plan) for body, plan in pairs]
+    in_loop = is_scan(eqn) and eqn.params["length"] > 1 and eqn.params["unroll"] == 1
+    bodies = [functools.partial(_run, body.program, plan, in_loop=in_loop) for body, plan in pairs]
     if inside.blocks:
         return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks)
     return primitive.rule(eqn, operands, *bodies)
