@@ -8,7 +8,6 @@ from recompute_models import Transformer, UNet, Wrap, unwrapped
 from table import HEADER, Row
 
 import cellax as cx
-from cellax.program.flops import count_flops
 
 MIB, AMPLE = 2**20, 2**40
 _compiles: list[str] = []
@@ -29,7 +28,7 @@ def measure(model: Any, memory: int, wrap: Wrap = unwrapped) -> Measured:
     step = cx.jit(cx.grad(lambda batch: model.loss(batch, wrap), wrt=model), memory=memory)
     start = len(_compiles)
     analysis = step.lower(batch).compile().memory_analysis()
-    flops = count_flops(cx.inspect(step, batch)._program.jaxpr)
+    flops = cx.inspect(step, batch).flops
     return Measured(lambda: step(batch), analysis.temp_size_in_bytes, flops, len(_compiles) - start)
 
 

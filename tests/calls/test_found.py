@@ -57,7 +57,7 @@ def test_a_cell_in_host_memory_stays_there():
     step = cx.jit(lambda x: cell.set(jax.device_put(cell[...], jax.memory.Space.Device) + x))
     for _ in range(2):
         step(jnp.asarray(VALUES))
-    assert cell[...].sharding.memory_kind == "pinned_host"
+    assert cell.sharding.memory_kind == "pinned_host"
     np.testing.assert_array_equal(cell[...], 3 * VALUES)
 
 
@@ -121,5 +121,5 @@ def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
 
 def test_the_search_finds_an_executable_that_is_shared_between_devices(monkeypatch):
     monkeypatch.setattr(internals, "inner_places", lambda traced, lowered: ())
-    with pytest.raises(AssertionError, match="the result has parts"):
+    with pytest.raises(AssertionError, match="the result has (parts|committed)"):
         search_from(27)

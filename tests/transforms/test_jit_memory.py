@@ -12,7 +12,6 @@ import pytest
 from support import assert_close, compiles, normal
 
 import cellax as cx
-from cellax.program.flops import count_flops
 from cellax.runtime import lowering
 
 X, AMPLE = normal(256, 4), "1GiB"
@@ -40,10 +39,6 @@ def tight(fn, *args, share=0.7, **options):
     step = cx.jit(fn, memory=budget, **options)
     assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes <= budget
     return step
-
-
-def flops(step, *args):
-    return count_flops(cx.inspect(step, *args)._program.jaxpr)
 
 
 def test_an_ample_budget_changes_nothing():
@@ -205,7 +200,7 @@ def test_a_checkpoint_around_each_layer_of_a_scan_does_not_beat_it():
         return cx.grad(lambda w: jnp.mean(cx.scan(body, X, w, remat=remat)[0] ** 2))
 
     ours = cx.jit(gradient(0), memory=need(gradient(1), stacked))
-    assert flops(ours, stacked) <= flops(gradient(1), stacked)
+    assert cx.inspect(ours, stacked).flops <= cx.inspect(gradient(1), stacked).flops
 
 
 def test_the_outermost_budget_rules_and_leaves_inner_steps_as_they_were():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
+TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.2")
 
 
 def unsupported(part: str) -> str:
@@ -21,9 +21,9 @@ def unsupported(part: str) -> str:
 
 
 try:
-    from jax._src import callback, config, core, mesh, util
+    from jax._src import callback, config, core, mesh, source_info_util, util
     from jax._src.array import ArrayImpl
-    from jax._src.interpreters import pxla
+    from jax._src.interpreters import ad, batching, pxla
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
@@ -32,6 +32,7 @@ try:
     trace_settings: Callable[[], Hashable] = config.trace_context
     outside_traces: Callable[[], contextlib.AbstractContextManager[None]] = core.eval_context
     _mesh_setting: Any = (mesh if hasattr(mesh, "device_context") else config).device_context
+    _DERIVATIVES = (ad.JVPTrace, ad.LinearizeTrace)
     _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
 except (ImportError, AttributeError) as error:
     raise ImportError(unsupported(f"a private name ({error})")) from error
@@ -126,6 +127,35 @@ def is_from_current_trace(tracer: jax.core.Tracer) -> bool:
     return tracer._trace is core.trace_ctx.trace
 
 
+def current_trace() -> object:
+    return core.trace_ctx.trace
+
+
+def traces_since(outer: object, *, maps: bool) -> list[object] | None:
+    """The derivatives, and with `maps` the `vmap`s, between here and `outer`. None if there is
+    any other transform."""
+    kinds = (*_DERIVATIVES, batching.BatchTrace) if maps else _DERIVATIVES
+    found, trace = list[object](), core.trace_ctx.trace
+    while trace is not outer:
+        if not isinstance(trace, kinds):
+            return None
+        found.append(trace)
+        trace = trace.parent_trace
+    return found
+
+
+def has_values() -> bool:
+    """Whether only derivatives enclose this code, so that each operation is computed at once."""
+    return traces_since(core.eval_trace, maps=False) is not None
+
+
+def primal_outside(derivatives: Sequence[object] | None, value: Any) -> jax.Array:
+    """`value` without its tangents for these derivatives, or for all."""
+    while isinstance(value, core.Tracer) and (derivatives is None or value._trace in derivatives):
+        value = value.primal  # type: ignore[attr-defined]
+    return value
+
+
 def has_ref_effects(eqn: JaxprEqn) -> bool:
     """Whether JAX knows that `eqn` makes or touches a ref, at any depth."""
     return any(isinstance(effect, _REF_EFFECTS) for effect in eqn.effects)
@@ -150,6 +180,12 @@ def primitive_name(eqn: JaxprEqn) -> str:
 def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     """`eqn.params`, also for a primitive that is written as a class."""
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:
+    """The names in the equation's name stack, and for each whether it is that of a transform."""
+    stack = eqn.source_info.name_stack.stack
+    return [(scope.name, isinstance(scope, source_info_util.Transform)) for scope in stack]
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:

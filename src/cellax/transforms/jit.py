@@ -19,6 +19,7 @@ from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of, trace, types_of
+from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.attempt import current_attempt
 from cellax.runtime.budget import parse_size
 from cellax.runtime.lowering import Lowering
@@ -179,7 +180,7 @@ class _Jit(Transformed):
                 arrays = [x for x in args if type(x) is ConcreteArray]
                 return cached.rebuild(cached.executable(arrays))
         if jit_is_disabled():
-            return self._fn(*args, **kwargs)
+            return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
         return cached.rebuild(cached.run(arrays))
 
