@@ -4,7 +4,7 @@ VENV ?= .venv
 SOAK ?= 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint docs bench check-llm check-gpt2 check-resnet bench-llm torch-numbers
+.PHONY: demo test soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -26,6 +26,9 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-memory: $(VENV)/.bench
+	$(BIN)/python benchmarks/recompute_chart.py $(ARGS)
 
 # These download a model, and install PyTorch.
 check-llm: $(VENV)/.llm

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 from recompute_models import Transformer, UNet, Wrap, unwrapped
-from table import HEADER, Row
+from table import Row
 
 import cellax as cx
 
@@ -34,28 +34,23 @@ def measure(model: Any, memory: int, wrap: Wrap = unwrapped) -> Measured:
 
 def budgets() -> Iterator[Row]:
     cx.jit(cx.State(0).addupdate)(1)  # A process's first step compiles a check of JAX.
+    unrolled, scanned, unet = Transformer(), Transformer(scan={}), UNet()
+    plain = {model: measure(model, AMPLE) for model in (unrolled, scanned, unet)}
+    share = plain[scanned].temp_bytes / plain[unrolled].temp_bytes
     for name, model, goals in (
-        ("The transformer", Transformer(), {256: 1.01, 160: 1.07, 64: 1.21}),
-        ("The `LayerScan`", Transformer(scan={}), {256: 1.04, 160: 1.10, 64: 1.24}),
-        ("The U-Net", UNet(), {110: 1.03, 75: 1.20}),
+        ("The transformer", unrolled, {256: 1.01, 160: 1.07, 64: 1.21}),
+        ("The `LayerScan`", scanned, {256 * share: 1.04, 160 * share: 1.10, 64 * share: 1.24}),
+        ("The U-Net", unet, {110: 1.03, 75: 1.20}),
     ):
-        plain = measure(model, AMPLE)
+        base, other, extra = plain[model], "nothing recomputed", 0
         for mebibytes, goal in goals.items():
-            # The scan gets shares of its own need: 68%, 43% and 17%.
-            budget = plain.temp_bytes * mebibytes // 375 if "Scan" in name else mebibytes * MIB
-            ours, other = measure(model, budget), "nothing recomputed"
-            work = f'{name}, `jit(memory="{budget / MIB:.0f}MiB")`'
-            yield Row(work, other, "B", ours.temp_bytes, plain.temp_bytes, most=budget)
-            flops = [round(each.flops / 1e9, 2) for each in (ours, plain)]
+            budget = int(mebibytes) * MIB
+            ours, work = measure(model, budget), f'{name}, `jit(memory="{budget // MIB}MiB")`'
+            yield Row(work, other, "B", ours.temp_bytes, base.temp_bytes, most=budget)
+            flops = [round(each.flops / 1e9, 2) for each in (ours, base)]
             yield Row(f"{work}: GFLOP", other, "", *flops, most_ratio=goal)
-            # The plain step is compiled already, and equal programs share an executable.
-            compiles = plain.compiles + ours.compiles
-            yield Row(f"{work}: compiles", other, "", compiles, plain.compiles, most=5)
+            extra = max(extra, ours.compiles)  # The plain step is compiled already.
+        yield Row(f"{name}: most compiles", other, "", base.compiles + extra, base.compiles, most=5)
 
 
 BENCHMARKS = [budgets]
-
-if __name__ == "__main__":
-    print(HEADER)
-    for row in budgets():
-        print(row, flush=True)

@@ -13,6 +13,7 @@ import growth
 import guards
 import memory
 import percentiles
+import recompute
 import resnet
 import steps
 import table
@@ -20,7 +21,18 @@ import views
 
 ALL = {
     benchmark.__name__: benchmark
-    for module in (steps, calls, resnet, eager, percentiles, guards, memory, views, growth)
+    for module in (
+        steps,
+        calls,
+        resnet,
+        eager,
+        percentiles,
+        guards,
+        memory,
+        recompute,
+        views,
+        growth,
+    )
     for benchmark in module.BENCHMARKS
 }
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]

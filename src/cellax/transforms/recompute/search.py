@@ -62,37 +62,36 @@ class _Search:
         self.plans: dict[Hashable, Any] = {}
 
     def run(self) -> CachedTrace:
-        plain = self._try(None)
+        best = plain = self._try(None)
         if plain.figure > self.budget and plain.attempt.gradients:
-            self._recompute()
-        fitting = [tried for tried in self.tried if tried.figure <= self.budget]
-        if not fitting:
+            known = self._recompute(plain)
+            best = known[min(known, key=lambda rung: (known[rung].figure > self.budget, rung.cost))]
+        if best.figure > self.budget:
             raise ValueError(self._refusal())
-        best = min(fitting, key=lambda tried: _total(tried.attempt.chosen).cost)
         best.cached.fit = Fit(int(best.figure), self._description(best))
         return best.cached
 
-    def _recompute(self) -> None:
+    def _recompute(self, plain: _Tried) -> dict[Rung, _Tried]:
         # First what a checkpoint around each layer would give. Blocks save little more, unless a
         # scan is long, and our estimates are too rough to tell.
-        needs = self._try(0, may_nest=False).attempt.needs
+        first = self._try(0, may_nest=False)
+        needs = first.attempt.needs
 
         def rung(target: float) -> Rung:
             return _total(next((r for r in each if r.size <= target), each[-1]) for each in needs)
 
-        def known() -> dict[Rung, float]:
-            plain, *others = self.tried
-            return {_total(t.attempt.chosen): t.figure for t in others} | {
-                rung(math.inf): plain.figure
-            }
-
-        ladder = {rung(size): size for each in needs for size, _ in each}
+        targets = {rung(size): size for each in needs for size, _ in each}
+        known = {rung(math.inf): plain, _total(first.attempt.chosen): first}
         for factor in _FALLBACKS:
-            lean = max((r for r in ladder if r.size <= factor * rung(0).size), default=None)
-            if lean and lean not in known() and min(known().values()) > self.budget:
-                self._try(ladder[lean])
-        while len(self.tried) < _MOST_COMPILES and (bet := self._best_bet(ladder, known())):
-            self._try(ladder[bet])
+            lean = max((r for r in targets if r.size <= factor * rung(0).size), default=None)
+            if lean and lean not in known and all(t.figure > self.budget for t in self.tried):
+                known[lean] = self._try(targets[lean])
+        while len(self.tried) < _MOST_COMPILES:
+            bet = self._best_bet(targets, {rung: tried.figure for rung, tried in known.items()})
+            if bet is None:
+                break
+            known[bet] = self._try(targets[bet])
+        return known
 
     def _best_bet(self, ladder: Iterable[Rung], known: dict[Rung, float]) -> Rung | None:
         """The plan whose saving, times its chance to fit, is largest, if that is worth a try."""
