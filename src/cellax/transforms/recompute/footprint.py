@@ -101,9 +101,9 @@ class Footprint:
     def bytes(self, values: Iterable[Var]) -> int:
         return sum(self.size.get(var, 0) for var in values)
 
-    def plain(self, span: range) -> Need:
+    def plain(self, span: range, fused: bool = True) -> Need:
         """If the span recomputes nothing. Its backward pass frees each value as it passes it."""
-        stored = set().union(*(self.stored[i] for i in span))
+        stored = set[Var]().union(*(self.stored[i] if fused else self.needs[i] for i in span))
         saved = peak = self.bytes(stored & self.carried)
         for i in span:
             inner = self.inner.get(i, Need(0, 0, 0))

@@ -211,10 +211,12 @@ def _segments(
                 saved, again = footprint.checkpointed(span, frozenset())
                 yield Segment(Need(saved, peak, cost + again), span, frozenset(), inside)
         return
-    yield Segment(plain, span)
+    # XLA cannot fuse a loop's forward pass into its backward pass, which is another loop.
+    unchecked = footprint.plain(span, fused=False) if footprint.carried else plain
+    yield Segment(unchecked, span)
     for kept in [] if stays_outside else _products_to_keep(footprint, span):
         saved, cost = footprint.checkpointed(span, kept)
-        if saved < plain.saved:
+        if saved < unchecked.saved:
             yield Segment(Need(saved, plain.peak, cost), span, kept)
 
 
