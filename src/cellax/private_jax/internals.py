@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.extend.random
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
@@ -27,6 +28,7 @@ try:
     from jax._src.state import types
 
     ConcreteArray: Any = ArrayImpl
+    KeyArray: Any = jax.extend.random.random_seed.__globals__["PRNGKeyArray"]
     ConcreteRef: Any = core.Ref
     is_eager: Callable[[], bool] = core.trace_state_clean
     trace_settings: Callable[[], Hashable] = config.trace_context
@@ -116,6 +118,17 @@ def buffer_of(value: jax.Array) -> jax.Array:
     return getattr(value, "_base_array", value)
 
 
+def key_bits(value: object) -> Any:
+    """The array that holds the bits of a concrete PRNG key, and None for anything else."""
+    bits = value._base_array if type(value) is KeyArray else None  # type: ignore[attr-defined]
+    return bits if type(bits) is ConcreteArray else None
+
+
+def key_kind(key: Any) -> Hashable:
+    """The generator of a concrete key, which is quicker to get and to hash than its dtype."""
+    return key._impl
+
+
 def placeholder_ref(aval: jax.ref.AbstractRef) -> jax.Ref:
     """A ref of any type that can be traced as a constant, and has no value."""
     with outside_traces():
@@ -180,6 +193,16 @@ def primitive_name(eqn: JaxprEqn) -> str:
 def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     """`eqn.params`, also for a primitive that is written as a class."""
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+class _Unseen(source_info_util.Scope):
+    def wrap(self, stack: list[str]) -> None:
+        pass
+
+
+def unseen_scope(name: str) -> source_info_util.NameStack:
+    """A name stack of one scope, which the names of operations leave out."""
+    return source_info_util.NameStack((_Unseen(name),))
 
 
 def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:

@@ -2,16 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
 from cellax.core.numerics import type_text
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.types import Args, Aval, Kwargs, PyTreeDef, Shape
-from cellax.private_jax.internals import ConcreteArray, call_settings
+from cellax.core.types import Args, Kwargs
+from cellax.private_jax.internals import call_settings
 from cellax.program.skeleton import is_numeric
 
 
@@ -40,23 +39,6 @@ def settings_token() -> object:
     if now != latest[0]:
         latest = _latest = now, _token_for(now)
     return latest[1]
-
-
-def cache_key(
-    fn: object,
-    structure: PyTreeDef | None,
-    leaves: Iterable[Any],
-    key_of: Callable[[Any], Hashable] = id,
-) -> Hashable:
-    """The key of a call's trace. `key_of` serves for each leaf that is not a JAX array."""
-    parts = [x.aval if type(x) is ConcreteArray else key_of(x) for x in leaves]
-    return id(fn), structure, settings_token(), *parts
-
-
-@functools.lru_cache(maxsize=1024)
-def numpy_type(shape: Shape, dtype: np.dtype[Any], settings: object) -> Aval:
-    """`jax.typeof` of a NumPy array, several times faster. The settings decide about 64 bits."""
-    return jax.typeof(np.broadcast_to(np.zeros((), dtype), shape))
 
 
 class Parameters:

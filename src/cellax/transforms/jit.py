@@ -2,19 +2,17 @@
 
 import contextlib
 import functools
-import itertools
 import re
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
-import numpy as np
 
 from cellax.core.checks import check_count, check_flag, check_static, check_type
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
-from cellax.core.types import Args, Kwargs
+from cellax.core.types import Args, Arrays, Kwargs
 from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
@@ -23,13 +21,12 @@ from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.attempt import current_attempt
 from cellax.runtime.budget import parse_size
 from cellax.runtime.lowering import Lowering
+from cellax.runtime.quick_key import has_quick_key, quick_key
 from cellax.runtime.signature import (
     Parameters,
     Static,
-    cache_key,
     differences,
     is_traceable,
-    numpy_type,
     settings_token,
 )
 from cellax.runtime.stages import Lowered
@@ -44,7 +41,6 @@ R = TypeVar("R")
 Result = TypeVar("Result", covariant=True)
 _flatten = jax.tree_util.default_registry.flatten
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-_leaf_types = itertools.repeat((ConcreteArray, Opaque, np.ndarray, Static))
 
 
 class Step(Protocol[P, Result]):
@@ -171,18 +167,22 @@ class _Jit(Transformed):
         return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Most calls pass only modules and arrays, for which `_lookup` would make the same key. For
-        # any other argument this finds nothing, since the `id` in a key is of a live object.
-        if not kwargs:
-            owner = args[0] if args and isinstance(args[0], Composite) else self
-            cached = owner._cx_memo.get(cache_key(self, None, args))
-            if cached is not None and cached.executable is not None and is_eager():
-                arrays = [x for x in args if type(x) is ConcreteArray]
-                return cached.rebuild(cached.executable(arrays))
+        key, given, owner = quick_key(self, args, kwargs, self._has_static)
+        cached = owner._cx_memo.get(key)
+        if cached is not None and is_eager():
+            return cached.rebuild(cached.executable(given))
         if jit_is_disabled():
             return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
+        if key and cached.executable and self._is_quick(args, kwargs, given, arrays):
+            cached.keep_too(owner._cx_memo, key)
         return cached.rebuild(cached.run(arrays))
+
+    def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
+        """Whether `quick_key` tells all about this call, and has found its arrays."""
+        marked = self._parameters.mark_static(args, kwargs)
+        leaves = _flatten(marked, is_opaque)[0]
+        return list(map(id, given)) == list(map(id, arrays)) and all(map(has_quick_key, leaves))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered[..., Any]:
         cached, arrays = self._find(args, kwargs)
@@ -212,12 +212,10 @@ class _Jit(Transformed):
         only: CachedTrace | None,
     ) -> tuple[CachedTrace, list[jax.Array]]:
         # No Python here may grow with the number of cells in a module.
-        is_flat = is_leaf is is_opaque and not kwargs and all(map(isinstance, args, _leaf_types))
-        leaves, structure = (args, None) if is_flat else _flatten((args, kwargs), is_leaf)
+        leaves, structure = _flatten((args, kwargs), is_leaf)
         by_identity: list[object] = [self]
-        key = cache_key(
-            self, structure, leaves, lambda x: self._key_of(x, args, kwargs, by_identity)
-        )
+        parts = [self._key_of(leaf, args, kwargs, by_identity) for leaf in leaves]
+        key: Hashable = id(self), structure, settings_token(), *parts
         arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
         if self._budget is not None:
             key = placement_key(key, arrays)
@@ -241,8 +239,6 @@ class _Jit(Transformed):
         return cached, arrays
 
     def _key_of(self, leaf: Any, args: Args, kwargs: Kwargs, by_identity: list[object]) -> Hashable:
-        if type(leaf) is np.ndarray:
-            return numpy_type(leaf.shape, leaf.dtype, settings_token())
         if not isinstance(leaf, Opaque) and is_traceable(leaf):
             return jax.typeof(leaf)
         if isinstance(leaf, View):
