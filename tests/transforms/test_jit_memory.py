@@ -223,3 +223,25 @@ def test_without_jit_a_budget_has_no_effect():
         assert_close(step(WEIGHTS[:1]), jax.grad(loss)(WEIGHTS[:1]))
     with pytest.raises(ValueError, match="does not fit"):
         step(WEIGHTS[:1])
+
+
+def test_each_sharding_of_the_arguments_has_its_own_plan():
+    gradient = cx.grad(loss)
+    with jax.set_mesh(jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))):
+        split, whole = (jax.device_put(X, spec) for spec in (jax.P("d"), jax.P()))
+        step = cx.jit(gradient, memory=need(gradient, WEIGHTS, split))
+        for _ in range(3):
+            step(WEIGHTS, split)
+        with pytest.raises(ValueError, match="does not fit"):
+            step(WEIGHTS, whole)
+
+
+def test_explain_finds_the_layer_of_a_scan_that_runs_in_blocks():
+    rng = cx.Rng(0)
+    layers = cx.LayerScan(lambda: cx.nn.Linear(4, 4, rng=rng), 23)
+    layers[13].weight[...] = jnp.full((4, 4), 3e38)
+    gradient = cx.grad(lambda x: layers(1e10 * x).sum(), wrt=layers)
+    step = tight(gradient, X, share=0.6)
+    assert "in blocks" in cx.inspect(step, X).plan
+    assert str(cx.explain(step, X)) == str(cx.explain(gradient, X))
+    assert cx.explain(step, X).path == "12"  # Its bias sums the huge cotangents from layer 13.

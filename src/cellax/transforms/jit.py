@@ -180,6 +180,8 @@ class _Jit(Transformed):
 
     def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
         """Whether `quick_key` tells all about this call, and has found its arrays."""
+        if self._budget is not None and placement_key(None, arrays):
+            return False
         marked = self._parameters.mark_static(args, kwargs)
         leaves = _flatten(marked, is_opaque)[0]
         return list(map(id, given)) == list(map(id, arrays)) and all(map(has_quick_key, leaves))

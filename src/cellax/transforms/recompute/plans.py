@@ -255,4 +255,6 @@ def _worth_having(choices: list[Choice], runs: int = 1) -> list[Choice]:
             worth.append(choice)
             bound = step
     least = min(choices, key=size)
-    return worth if least is worth[-1] else [*worth, least]
+    if least is not worth[-1]:
+        worth.append(least)
+    return worth

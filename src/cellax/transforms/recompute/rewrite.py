@@ -11,9 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from cellax.core import numerics
+from cellax.core.labels import labels_of, noted
 from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
 from cellax.program.discharge import as_array, context_of
+from cellax.program.marks import Loop, Rounds
 from cellax.program.primitives import Role, all_equations, lookup, opened
 from cellax.program.rules import Function, Values
 from cellax.runtime.attempt import KEEP_NAMED, KEPT, Rung, current_attempt
@@ -152,13 +154,13 @@ def _run_steps(
 ) -> Values:
     for i in steps:
         eqn = jaxpr.eqns[i]
-        with context_of(eqn):
-            if segment.inside and segment.inside.need.cost:
-                results = _run_inside(eqn, segment.inside, known.of(eqn))
-            else:
+        if segment.inside and segment.inside.need.cost:
+            results = _run_inside(eqn, segment.inside, known.of(eqn))
+        else:
+            with context_of(eqn):
                 results = internals.bind(eqn, known.of(eqn))
-            if segment.kept and i in segment.kept:
-                results = [checkpoint_name(x, KEPT) for x in results]
+                if segment.kept and i in segment.kept:
+                    results = [checkpoint_name(x, KEPT) for x in results]
         known.update(zip(eqn.outvars, results, strict=True))
     return [known[var] for var in wanted]
 
@@ -169,12 +171,25 @@ def _run_inside(eqn: JaxprEqn, inside: Inside, operands: Values) -> Values:
     in_loop = is_scan(eqn) and eqn.params["length"] > 1 and eqn.params["unroll"] == 1
     bodies = [functools.partial(_run, body.program, plan, in_loop=in_loop) for body, plan in pairs]
     if inside.blocks:
-        return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks)
-    return primitive.rule(eqn, operands, *bodies)
+        eqn, loop = _without_its_mark(eqn)
+        with context_of(eqn):
+            return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks, loop)
+    with context_of(eqn):
+        return primitive.rule(eqn, operands, *bodies)
+
+
+def _without_its_mark(eqn: JaxprEqn) -> tuple[JaxprEqn, Loop]:
+    """The blocks of a scan get marks of their own, from which `explain` adds up the row."""
+    source = eqn.source_info
+    bare = eqn.replace(source_info=source.replace(name_stack=source.name_stack[:-1]))
+    match labels_of(eqn)[len(labels_of(bare)) :]:
+        case [Rounds(loop, 0, 1, length)] if length == eqn.params["length"]:
+            return bare, loop
+    return eqn, Loop("step {} of a scan")
 
 
 def _scan_in_blocks(
-    eqn: JaxprEqn, operands: Values, body: Function, blocks: tuple[int, ...]
+    eqn: JaxprEqn, operands: Values, body: Function, blocks: tuple[int, ...], loop: Loop
 ) -> Values:
     const_count, carry_count = internals.scan_counts(eqn)
     consts, first_row = operands[:const_count], const_count + carry_count
@@ -185,14 +200,16 @@ def _scan_in_blocks(
         results = list(body([*consts, *carry, *row]))
         return results[:carry_count], results[carry_count:]
 
-    def loop(blocks: tuple[int, ...], carry: Values, length: int, xs: Values) -> tuple[Any, Any]:
+    def nest(blocks: tuple[int, ...], carry: Values, length: int, xs: Values) -> tuple[Any, Any]:
         if not blocks or length <= blocks[0]:
-            return jax.lax.scan(step, list(carry), list(xs), length, reverse, unroll)
+            with noted(Rounds(loop, length=length)):
+                return jax.lax.scan(step, list(carry), list(xs), length, reverse, unroll)
         blank = [numerics.zeros_of(numerics.with_axis(t, 0, length)) for t in y_types]
         carry, _, ys = run_in_blocks(
-            lambda carry, _, size, rows, __: loop(blocks[1:], carry, size, rows),
+            lambda carry, _, size, rows, __: nest(blocks[1:], carry, size, rows),
             list(carry),
             *(Rows(part, [0] * len(part)) for part in (xs, [], blank)),
+            loop=loop,
             count=length,
             size=blocks[0],
             rest_first=False,
@@ -201,7 +218,7 @@ def _scan_in_blocks(
         )
         return carry, ys
 
-    carry, ys = loop(
+    carry, ys = nest(
         blocks, operands[const_count:first_row], eqn.params["length"], operands[first_row:]
     )
     return [*carry, *ys]
