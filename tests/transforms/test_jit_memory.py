@@ -245,3 +245,11 @@ def test_explain_finds_the_layer_of_a_scan_that_runs_in_blocks():
     assert "in blocks" in cx.inspect(step, X).plan
     assert str(cx.explain(step, X)) == str(cx.explain(gradient, X))
     assert cx.explain(step, X).path == "12"  # Its bias sums the huge cotangents from layer 13.
+
+
+def test_a_small_loop_with_a_barrier_compiles_beside_planned_checkpoints():
+    def gradient(weights):
+        body = lambda _, x: jax.lax.optimization_barrier(jnp.cos(x)) + x  # noqa: E731
+        return cx.grad(loss)(weights), jax.lax.fori_loop(0, 5, body, weights[0][0][0, 0])
+
+    assert_close(tight(gradient, WEIGHTS)(WEIGHTS), cx.jit(gradient)(WEIGHTS))

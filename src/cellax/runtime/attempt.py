@@ -70,6 +70,8 @@ def options_for(program: ClosedJaxpr, options: Mapping[str, Any] | None) -> dict
     is_affected = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
     policies = (internals.params_of(eqn).get("policy") for eqn in all_equations(program.jaxpr))
     if is_affected and any(policy is KEEP_NAMED for policy in policies):
-        passes = ["cse_barrier_expander", options.get("xla_disable_hlo_passes")]
-        options["xla_disable_hlo_passes"] = ",".join(filter(None, passes))
+        # The second pass makes one kernel of a small loop, which fails if a barrier is left in it.
+        passes = "cse_barrier_expander,small-while-loop-hoisting"
+        theirs = options.get("xla_disable_hlo_passes")
+        options["xla_disable_hlo_passes"] = f"{passes},{theirs}" if theirs else passes
     return options
