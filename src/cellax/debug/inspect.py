@@ -19,8 +19,10 @@ from cellax.debug.printing import Printer
 from cellax.debug.summary import summary
 from cellax.program.flops import count_flops
 from cellax.program.trace import Program, trace_call
+from cellax.runtime.attempt import Fit
 from cellax.runtime.lowering import temporary_bytes
 from cellax.runtime.signature import Parameters
+from cellax.transforms.jit import planned_call
 from cellax.trees.module import Module
 
 
@@ -30,6 +32,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
     Arguments may be `ShapeDtypeStruct`s. The result has `flops`, `summary()`, `reads`, `writes`
     and `accumulates`, of which the last three are lists of cells, and
     `temp_bytes`, which is XLA's figure for the temporary memory of the compiled call.
+    For a step with `memory=`, `plan` says in words what it recomputes.
 
     >>> calls, gain = cx.State(0), cx.Param(2.0)
     >>> def scale(x):
@@ -43,6 +46,9 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
       return c
     """
     check_function(fn)
+    if planned := planned_call(fn, args, kwargs):
+        cached, arrays = planned
+        return Inspection(cached.program, arrays, _variables(fn, args, kwargs), cached.fit)
     program, arrays = trace_call(fn, args, kwargs, _stands_for_array)
     return Inspection(program, arrays, _variables(fn, args, kwargs))
 
@@ -52,8 +58,11 @@ def _stands_for_array(leaf: object) -> bool:
 
 
 class Inspection:
-    def __init__(self, program: Program, arrays: Arrays, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, program: Program, arrays: Arrays, variables: Mapping[str, Any], fit: Fit | None = None
+    ) -> None:
         self._program, self._arrays, self._variables = program, arrays, variables
+        self._fit, self.plan = fit, fit.description if fit else None
         names = {cell: path for path, cell in reachable_cells(variables)}
         owners = [cell_of(ref) for ref in program.refs]
         labels = [
@@ -71,7 +80,7 @@ class Inspection:
 
     @functools.cached_property
     def temp_bytes(self) -> int:
-        return temporary_bytes(self._program, self._arrays)
+        return self._fit.temp_bytes if self._fit else temporary_bytes(self._program, self._arrays)
 
     @functools.cached_property
     def flops(self) -> int:
@@ -85,7 +94,8 @@ class Inspection:
     def __repr__(self) -> str:
         jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
         names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
-        return "\n".join(Printer().block(self._program.name, jaxpr, names))
+        plan = [f"# {line}" for line in (self.plan or "").splitlines()]
+        return "\n".join([*plan, *Printer().block(self._program.name, jaxpr, names)])
 
 
 def _variables(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
@@ -15,8 +16,10 @@ from cellax.core.types import Args, Arrays, Kwargs
 from cellax.core.view import View
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
-from cellax.program.trace import Program, name_of, trace, types_of
+from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.as_python import call_uncompiled
+from cellax.runtime.attempt import current_attempt
+from cellax.runtime.budget import parse_size
 from cellax.runtime.lowering import Lowering
 from cellax.runtime.quick_key import has_quick_key, quick_key
 from cellax.runtime.signature import (
@@ -28,6 +31,7 @@ from cellax.runtime.signature import (
 )
 from cellax.runtime.stages import Lowered
 from cellax.runtime.traces import CachedTrace, History
+from cellax.transforms.recompute.search import fitted, placement_key
 from cellax.transforms.transformed import Transformed
 from cellax.util._keys import typed_key
 
@@ -67,6 +71,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Step[P, R]: ...
 
@@ -78,6 +83,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 
@@ -89,6 +95,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate: bool = True,
     max_traces: int | None = None,
+    memory: int | str | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Compiles `fn`, and updates the cells that it writes in place. Works on methods.
@@ -100,6 +107,8 @@ def jit(
         donate: Whether written cells donate their memory to the result. If False, a call that
             fails leaves every cell as it was.
         max_traces: A trace past this many raises, and says which argument changed.
+        memory: Bytes for XLA's temporaries, or a string such as "2GiB". The gradients in `fn`
+            recompute just enough to fit. `fn` may be traced several times, which counts once.
         compiler_options: XLA's flags for this step. Inside another trace, the outermost rules.
 
     The result also has `lower(*args, **kwargs)`, as JAX's has, and `clear_cache()`.
@@ -117,13 +126,25 @@ def jit(
     check_flag("donate", donate, "whether written cells donate their memory")
     check_count(max_traces, "max_traces")
     check_type("compiler_options", compiler_options, Mapping | None, "a dict of XLA's flags")
-    options = static_argnums, static_argnames, donate, max_traces, compiler_options
+    budget = None if memory is None else parse_size(memory)
+    options = static_argnums, static_argnames, donate, max_traces, compiler_options, budget
     if fn is None:
         return lambda fn: _Jit(fn, *options)
     return _Jit(fn, *options)
 
 
+def planned_call(
+    fn: object, args: Args, kwargs: Kwargs
+) -> tuple[CachedTrace, list[jax.Array]] | None:
+    """If `fn` is a step with a budget: the trace that this call would run, and its arrays."""
+    if isinstance(fn, types.MethodType):
+        return planned_call(fn.__func__, (fn.__self__, *args), kwargs)
+    return fn._find(args, kwargs) if isinstance(fn, _Jit) and fn._budget is not None else None
+
+
 class _Jit(Transformed):
+    _budget: int | None = None  # An older pickle has none.
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -132,11 +153,12 @@ class _Jit(Transformed):
         donate: bool,
         max_traces: int | None,
         compiler_options: Mapping[str, Any] | None,
+        budget: int | None,
     ) -> None:
         super().__init__(fn)
         self._parameters = Parameters(fn, numbers, names)
         self._has_static = bool(self._parameters.numbers or self._parameters.names)
-        self._donate, self._max_traces = donate, max_traces
+        self._donate, self._max_traces, self._budget = donate, max_traces, budget
         self._compiler_options = dict(compiler_options or {})
 
     @property
@@ -158,6 +180,8 @@ class _Jit(Transformed):
 
     def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
         """Whether `quick_key` tells all about this call, and has found its arrays."""
+        if self._budget is not None and placement_key(None, arrays):
+            return False
         marked = self._parameters.mark_static(args, kwargs)
         leaves = _flatten(marked, is_opaque)[0]
         return list(map(id, given)) == list(map(id, arrays)) and all(map(has_quick_key, leaves))
@@ -195,6 +219,8 @@ class _Jit(Transformed):
         parts = [self._key_of(leaf, args, kwargs, by_identity) for leaf in leaves]
         key: Hashable = id(self), structure, settings_token(), *parts
         arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
+        if self._budget is not None:
+            key = placement_key(key, arrays)
         owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
         cached = owner._cx_memo.get(key)
@@ -209,8 +235,7 @@ class _Jit(Transformed):
                     f"This was compiled for other arguments of {name_of(self._fn)}. Call the step "
                     "itself, or lower it again."
                 )
-            program = self._trace(args, kwargs, is_leaf)
-            cached = CachedTrace(program, self._donate, self._compiler_options)
+            cached = self._trace(args, kwargs, is_leaf)
             cached.keep(owner._cx_memo, key, by_identity)
             self._history.traces.add(cached)
         return cached, arrays
@@ -240,12 +265,13 @@ class _Jit(Transformed):
         name = next(n for n, x in self._parameters.named_leaves(args, kwargs).items() if x is leaf)
         raise TypeError(f"The argument {name} of {name_of(self._fn)} {problem}.")
 
-    def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> Program:
+    def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> CachedTrace:
         name, history = name_of(self._fn), self._history
         summary = (
             {} if self._max_traces is None else self._parameters.summary(args, kwargs, is_leaf)
         )
-        if history.count == self._max_traces:
+        planned = self._budget is not None or current_attempt() is not None
+        if history.count == self._max_traces and not history.is_repeat(summary, planned):
             raise RuntimeError(
                 f"{name} needs a new trace, past max_traces={self._max_traces}: "
                 f"{differences(history.last_summary, summary)}. Keep that the same, or raise the "
@@ -254,8 +280,13 @@ class _Jit(Transformed):
         arrays, skeleton = split((args, kwargs), is_traceable, is_leaf)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
         call = functools.partial(skeleton._replace(leaves=statics).call, self._fn)
-        try:
+
+        def trace_once() -> CachedTrace:
             program = trace(lambda xs, _: call(xs), types_of(arrays), name=name)
+            return CachedTrace(program, self._donate, self._compiler_options)
+
+        try:
+            cached = fitted(trace_once, arrays, self._budget)
         except TypeError as error:
             # JAX says which of our flat inputs it needed as a concrete value.
             leaves = self._parameters.named_leaves(args, dict(sorted(kwargs.items())), is_leaf)
@@ -264,5 +295,5 @@ class _Jit(Transformed):
                 if number < len(names) and f"function {name} " in str(error):
                     error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")
             raise
-        history.count, history.last_summary = history.count + 1, summary
-        return program
+        history.note(summary, planned)
+        return cached

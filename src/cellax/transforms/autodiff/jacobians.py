@@ -15,6 +15,7 @@ from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.autodiff.arguments import Arguments
+from cellax.transforms.recompute.rewrite import within_budget
 from cellax.transforms.transformed import Transformed
 
 P = ParamSpec("P")
@@ -43,7 +44,7 @@ def jvp(
         out, tangent, aux = jax.jvp(f, points, tuple(tangents), has_aux=True)
         return (out, _as_derivative(tangent)), aux
 
-    results, aux = _derive(forward, fun, range(len(primals)), has_aux, tuple(primals), {})
+    results, aux = _derive(forward, fun, range(len(primals)), has_aux, tuple(primals), {}, False)
     return (*results, *aux)
 
 
@@ -61,7 +62,7 @@ def vjp(fun: Callable[..., PyTree], *primals: PyTree, has_aux: bool = False) -> 
         out, pullback, aux = jax.vjp(f, *points, has_aux=True)
         return (out, jax.tree_util.Partial(_pull_back, pullback)), aux
 
-    results, aux = _derive(forward, fun, range(len(primals)), has_aux, primals, {})
+    results, aux = _derive(forward, fun, range(len(primals)), has_aux, primals, {}, True)
     return (*results, *aux)
 
 
@@ -138,7 +139,10 @@ class _Jacobian(Transformed):
             result, aux = derived(*points)
             return _as_derivative(result), aux
 
-        result, aux = _derive(jacobian, self._fn, self._argnums, self._has_aux, args, kwargs)
+        backward = self._transform is not jax.jacfwd
+        result, aux = _derive(
+            jacobian, self._fn, self._argnums, self._has_aux, args, kwargs, backward
+        )
         return (result, *aux) if aux else result
 
 
@@ -149,6 +153,7 @@ def _derive(
     has_aux: bool,
     args: Args,
     kwargs: Kwargs,
+    backward: bool,
 ) -> tuple[PyTree, list[PyTree]]:
     """`transform(f, *points)` of the pure `f`, and a list of the user's aux, if there is one."""
     check_function(fun, "fun")
@@ -160,9 +165,12 @@ def _derive(
     count = len(arguments.points)
 
     def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
+        def flat(points: Arrays) -> tuple[Arrays, Arrays]:
+            return program(state, [*points, *arrays[count:]])
+
         # The new state leaves as aux, so the cells get plain values.
         def f(*points: PyTree) -> tuple[PyTree, tuple[Arrays, Arrays]]:
-            outputs, new = program(state, [*jax.tree.leaves(points), *arrays[count:]])
+            outputs, new = (within_budget(flat) if backward else flat)(jax.tree.leaves(points))
             out = program.outputs.fill(outputs)
             return out[0] if has_aux else out, (outputs, new)
 

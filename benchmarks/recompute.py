@@ -1,0 +1,56 @@
+"""`jit(memory=)`: the FLOPs and the compiles that it takes to fit three models into budgets."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from recompute_models import Transformer, UNet, Wrap, unwrapped
+from table import Row
+
+import cellax as cx
+
+MIB, AMPLE = 2**20, 2**40
+_compiles: list[str] = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _compiles.append(event) if "backend_compile" in event else None
+)
+
+
+class Measured(NamedTuple):
+    step: Callable[[], Any]
+    temp_bytes: int
+    flops: int
+    compiles: int
+
+
+def measure(model: Any, memory: int, wrap: Wrap = unwrapped) -> Measured:
+    batch = model.batch()
+    step = cx.jit(cx.grad(lambda batch: model.loss(batch, wrap), wrt=model), memory=memory)
+    start = len(_compiles)
+    analysis = step.lower(batch).compile().memory_analysis()
+    flops = cx.inspect(step, batch).flops
+    return Measured(lambda: step(batch), analysis.temp_size_in_bytes, flops, len(_compiles) - start)
+
+
+def budgets() -> Iterator[Row]:
+    cx.jit(cx.State(0).addupdate)(1)  # A process's first step compiles a check of JAX.
+    unrolled, scanned, unet = Transformer(), Transformer(scan={}), UNet()
+    plain = {model: measure(model, AMPLE) for model in (unrolled, scanned, unet)}
+    share = plain[scanned].temp_bytes / plain[unrolled].temp_bytes
+    for name, model, goals in (
+        ("The transformer", unrolled, {256: 1.01, 160: 1.07, 64: 1.21}),
+        ("The `LayerScan`", scanned, {256 * share: 1.04, 160 * share: 1.10, 64 * share: 1.24}),
+        ("The U-Net", unet, {110: 1.03, 75: 1.20}),
+    ):
+        base, other, extra = plain[model], "nothing recomputed", 0
+        for mebibytes, goal in goals.items():
+            budget = int(mebibytes) * MIB
+            ours, work = measure(model, budget), f'{name}, `jit(memory="{budget // MIB}MiB")`'
+            yield Row(work, other, "B", ours.temp_bytes, base.temp_bytes, most=budget)
+            flops = [round(each.flops / 1e9, 2) for each in (ours, base)]
+            yield Row(f"{work}: GFLOP", other, "", *flops, most_ratio=goal)
+            extra = max(extra, ours.compiles)  # The plain step is compiled already.
+        yield Row(f"{name}: most compiles", other, "", base.compiles + extra, base.compiles, most=5)
+
+
+BENCHMARKS = [budgets]
