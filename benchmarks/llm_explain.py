@@ -1,4 +1,4 @@
-"""`explain` on a refused step of the fine-tuning example: its time, and the memory that it takes."""
+"""`explain` on a refused step of the fine-tuning example: its time and its memory."""
 
 import resource
 import time

@@ -101,3 +101,29 @@ def test_each_other_block_in_the_docs_is_a_command_that_exists(page):
         else:
             assert [program, first] == ["pip", "install"]
             assert rest[0] in [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]
+
+
+@pytest.mark.once
+def test_the_readme_runs_as_plain_python():
+    code = f"""
+        import sys
+        sys.path.append({str(ROOT / "tests")!r})
+        import support
+        assert len(support.run_page(support.ROOT / "README.md")["losses"]) == 100
+        """
+    in_new_process(code, JAX_DISABLE_JIT="1")
+
+
+def test_the_output_on_the_debugging_page_is_real(capsys):
+    def plain(text):  # The page's code has no file of its own.
+        return re.sub(r"\S+\.(py|md):\d+", "", text)
+
+    page = ROOT / "docs/debugging.md"
+    names = run_page(page)
+    with pytest.raises(ValueError, match="features") as error:
+        names["learner"].train(names["jnp"].ones((2, 5)))
+    printed = plain(f"{capsys.readouterr().out}ValueError: {error.value}")
+    prose = re.sub(r"(?s)```.*?```|On JAX 0.10.2 that prints.*", "", page.read_text())
+    shown = re.findall(r"^    (.*)", prose, re.MULTILINE)
+    assert len(shown) > 20
+    assert [line for line in shown if plain(line) not in printed] == []

@@ -86,7 +86,6 @@ class Function(NamedTuple):
     def __call__(self, model, x):
         result, writes = BODIES[self.body].run(model, STAGES[self.first](x, self.place))
         result = STAGES[self.last](result, self.place)
-        # Writes come last, as under `disable_jit` an error does not undo them.
         for name, value in writes.items():
             getattr(model, name)[...] = value
         return result

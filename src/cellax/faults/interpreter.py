@@ -69,7 +69,7 @@ class Interpreter:
         if primitive.role is Role.CALLBACK and not eqn.outvars:
             return []
         if primitive.role is Role.CONTROL_FLOW:
-            rule = {"scan": self._scan, "cond": self._cond, "while": self._while}[name]
+            rule: Callable[..., Values] = getattr(self, f"_{name}")  # scan, cond or while
             return rule(site, operands, *(body.program for body in primitive.bodies(eqn)))
         if name == "shard_map" and not self._devices:
             return self._shard_map(site, operands)
@@ -78,7 +78,7 @@ class Interpreter:
         if primitive.role is Role.NEW_REF or name == "freeze":  # A bare ref is its changing value.
             return [Value(**vars(operands[0]))]
         _refuse_debug_callbacks(site)
-        fn = functools.partial(_access if primitive.role is Role.ACCESS else _bind, eqn)
+        fn: Function = functools.partial(_access if primitive.role is Role.ACCESS else _bind, eqn)
         if self._devices:
             fn = functools.partial(self._devices.run, eqn, fn)
         results = self._apply(fn, operands, site)
@@ -107,7 +107,7 @@ class Interpreter:
         consts, xs = operands[:const_count], operands[const_count + carry_count :]
         carry, length = operands[const_count : const_count + carry_count], eqn.params["length"]
         if not length:
-            types = [var.aval for var in eqn.outvars[carry_count:]]
+            types: list[Any] = [var.aval for var in eqn.outvars[carry_count:]]
             return [*carry, *(self._constant(jnp.zeros(t.shape, t.dtype)) for t in types)]
         columns = [Column(length, self._lead) for _ in eqn.outvars[carry_count:]]
         for index in range(length)[:: -1 if eqn.params["reverse"] else 1]:
@@ -135,7 +135,7 @@ class Interpreter:
             goes_on = np.asarray(self.run(condition, [*operands[:split], *carry], inside)[0].array)
             if not goes_on.any():
                 return carry
-            inside = inside.only_on(goes_on.any(tuple(range(self._lead, goes_on.ndim))))
+            inside = inside.only_on(np.asarray(goes_on.any(tuple(range(self._lead, goes_on.ndim)))))
             new = self.run(body, [*operands[split:end], *carry], inside)
             carry = new if goes_on.all() else self._merged(goes_on, new, carry, site)
             count += 1
@@ -144,7 +144,8 @@ class Interpreter:
         """`mask` says which members or devices, along the first axes, take the new values."""
 
         def select(pair: Sequence[Any]) -> list[jax.Array]:
-            return [jnp.where(mask.reshape(mask.shape + (1,) * (pair[0].ndim - mask.ndim)), *pair)]
+            wide = mask.reshape(mask.shape + (1,) * (pair[0].ndim - mask.ndim))
+            return [jnp.where(wide, pair[0], pair[1])]
 
         return [self._apply(select, list(pair), site)[0] for pair in zip(new, old, strict=True)]
 

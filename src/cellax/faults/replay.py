@@ -78,7 +78,8 @@ class Replay(NamedTuple):
         bits = _first_for(members, by_replica[..., mark.place.start : mark.place.stop])
         if bits is None:
             return None
-        key = jax.random.wrap_key_data(bits.reshape(*members, *key_shape, -1), dtype=like.dtype)
+        data = jax.numpy.reshape(bits, (*members, *key_shape, -1))
+        key = jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
         return jax.device_put(key, like.sharding)
 
 

@@ -136,5 +136,5 @@ def _member(batch: Batch, bad: np.ndarray, entry: tuple[int, ...], lead: int) ->
     if size == 1 or len(axes) == 1:
         return entry[axes[0]] if size > 1 else 0
     has_bad = [np.moveaxis(bad, axis, 0).reshape(size, -1).any(1) for axis in axes]
-    sure = np.flatnonzero(np.all(has_bad, 0)) if axes else []
+    sure = np.flatnonzero(np.all(has_bad, 0) if axes else False)
     return int(sure[0]) if len(sure) else None

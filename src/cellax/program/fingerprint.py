@@ -47,7 +47,7 @@ def _of_operation(eqn: JaxprEqn) -> Hashable:
     return eqn.primitive, eqn.ctx, *((name, _of_setting(eqn.params[name])) for name in names)
 
 
-def _of_setting(value: Any) -> Hashable:
+def _of_setting(value: Any) -> object:
     if isinstance(value, Jaxpr | ClosedJaxpr):
         return _of_program(value)
     if isinstance(value, tuple):

@@ -1,7 +1,6 @@
 """Writes to a few rows of a large array happen in place, and are undone from the rows they hit."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,8 @@ class _Rows(NamedTuple):
 
 
 def is_worth_logging(whole: Aval, writes: list[JaxprEqn]) -> bool:
-    sizes = [math.prod(eqn.invars[lookup(eqn).update_at].aval.shape) for eqn in writes]
+    updates: list[Any] = [eqn.invars[lookup(eqn).update_at].aval for eqn in writes]
+    sizes = [update.size for update in updates]
     is_plain = isinstance(whole.dtype, np.dtype) and not numerics.is_explicit(whole)
     if not (is_plain and sizes and all(sizes)) or jax.sharding.get_abstract_mesh().manual_axes:
         return False

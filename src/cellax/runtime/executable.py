@@ -37,13 +37,14 @@ class Executable:
             self._explain(error)
             raise
         self._jitted, self._direct, self._has_callbacks = self.calls[:3]
-        fitted = self._direct and self._direct.fitted(self._consts, len(self._held))
+        fitted = self._direct.fitted(self._consts, len(self._held)) if self._direct else None
         self._direct, self._fitted_consts = None if fitted is None else self._direct, fitted or []
         self._first_array = len(self._held) + len(self._consts)
 
     def __call__(self, arrays: Arrays) -> list[jax.Array]:
         try:
-            fitted = self._direct and self._direct.fitted(arrays, self._first_array)
+            direct = self._direct
+            fitted = None if direct is None else direct.fitted(arrays, self._first_array)
             if fitted is not None:
                 return call_locked(self._ids, self._run_directly, self._fitted_consts + fitted)
             with lock(self._ids):
