@@ -13,6 +13,7 @@ import growth
 import guards
 import memory
 import percentiles
+import readme
 import recompute
 import resnet
 import steps
@@ -22,6 +23,7 @@ import views
 ALL = {
     benchmark.__name__: benchmark
     for module in (
+        readme,
         steps,
         calls,
         resnet,

@@ -54,6 +54,22 @@ class Row:
 
 HEADER = "| Work | cellax | Against | Its figure | Ratio | Quartiles | Goal |\n" + "|---" * 7 + "|"
 
+# The chart shows what a user chooses a library by, and the table has the rest.
+CHARTED = [
+    ("The README's step", "JAX by hand, with no guard"),
+    ("The README's step", "JAX by hand, guarded"),
+    ("The small step", "JAX by hand"),
+    ("The small step", "Flax NNX"),
+    ("The small step", "Equinox"),
+    ("The small step", "ninjax"),
+    ("The small step under `atomic`", "JAX by hand"),
+    ("The small step's first call", "JAX by hand"),
+    ("Acting, from NumPy to NumPy", "JAX by hand"),
+    ("A training step of ResNet-18", "Flax NNX"),
+    ("Adam under `atomic(check=...)`", "`optax.apply_if_finite`"),
+    ('`smap(memory="8MiB")`', "NIFTy"),
+]
+
 
 def setting(packages: Sequence[str]) -> str:
     """The hardware and the versions."""
@@ -70,16 +86,18 @@ def setting(packages: Sequence[str]) -> str:
 def write(rows: Sequence[Row], machine: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     lines = ["# Results", "", f"Written by `make bench`, on {machine}", ""]
-    lines += ["![The ratios of the table](results.png)", "", HEADER, *map(str, rows), ""]
+    lines += ["![The main ratios of the table](results.png)", "", HEADER, *map(str, rows), ""]
     (folder / "results.md").write_text("\n".join(lines), encoding="utf-8")
-    _draw([row for row in rows if row.quartiles], machine, folder / "results.png")
+    timed = [row for row in rows if row.quartiles]
+    charted = [row for row in timed if (row.work, row.other) in CHARTED]
+    _draw(charted or timed, machine, folder / "results.png")
 
 
 def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and only the last step needs it.
     from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(10, 1.4 + 0.22 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.4 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, row in enumerate(rows):
         colour = "tab:red" if row.missed else "tab:blue"
@@ -88,7 +106,7 @@ def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:
         if row.most_ratio is not None:
             axes.plot(row.most_ratio, y, marker="|", color="tab:orange", markersize=11, mew=2)
     labels = [f"{row.work}, against {row.other}".replace("`", "") for row in rows]
-    axes.set_yticks(range(len(rows)), labels, fontsize=8)
+    axes.set_yticks(range(len(rows)), labels, fontsize=9)
     axes.set(xscale="log", ylim=(len(rows), -1))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
