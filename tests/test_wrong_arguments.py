@@ -216,7 +216,7 @@ ROWS = {
     "hessian": [("cx.hessian(None)", TypeError, "fun takes a function, not None")],
     "explain": [("cx.explain(x)", TypeError, "fn takes a function…not its result")],
     "Verdict": [
-        ("cx.atomic(f)(x)[1].explain(x)", TypeError, "fn takes a function…not its result"),
+        ("cx.atomic(jnp.sin)(x)[1].explain(x)", TypeError, "fn takes a function…not its result"),
         ("cx.jit(lambda: cx.atomic(f)(x)[1].explain(f))()", TypeError, "explain…needs values"),
     ],
     "inspect": [("cx.inspect(x)", TypeError, "fn takes a function…not its result")],

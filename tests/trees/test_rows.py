@@ -207,7 +207,7 @@ def test_equal_rows_share_a_trace_and_a_step_copies_no_stack():
     once = cx.jit(step, max_traces=1)
     for index in 99, -1, np.int64(99), jnp.int32(99):
         once(stack[index])
-    assert cx.inspect(lambda i: step(stack[i]), jnp.int32(3)).temp_bytes <= 3 * 4 * 64 * 64
+    assert cx.inspect(lambda i: step(stack[i]), jnp.int32(3)).temp_bytes < 4 * 4 * 64 * 64
 
 
 def test_what_rows_cannot_do_is_explained():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from cellax.core.opaque import Handle
 
 WAS_LOCAL = "was made inside a transform that has returned. Create it beforehand"
-WAS_A_STAND_IN = "belongs to a member that was lent to one call. Do not keep the member"
+WAS_A_STAND_IN = "belongs to a stack's member that lasted for one call. Keep stack[i] instead"
 
 VaryingAxes = Callable[["Cell"], tuple[Hashable, ...]]
 

@@ -69,7 +69,7 @@ class Interpreter:
         if primitive.role is Role.CALLBACK and not eqn.outvars:
             return []
         if primitive.role is Role.CONTROL_FLOW:
-            rule: Callable[..., Values] = getattr(self, f"_{name}")  # scan, cond or while
+            rule: Any = {"scan": self._scan, "cond": self._cond, "while": self._while}[name]
             return rule(site, operands, *(body.program for body in primitive.bodies(eqn)))
         if name == "shard_map" and not self._devices:
             return self._shard_map(site, operands)

@@ -122,9 +122,9 @@ def _all_or_none(
     final = dict(zip(kept, kept_values, strict=True))
     new = final | dict(zip(undone, deferred.late(), strict=True)) if watched or logs else {}
     rows = {i: log.close(new[i]) for i, log in logs.items()}
-    spoiled = spoiled_flags([rows.get(i, (state[i], new[i])) for i in watched])
+    is_spoiled, spoiled = spoiled_flags([rows.get(i, (state[i], new[i])) for i in watched])
     spoiled = _on_any_device(spoiled) if watched else spoiled
-    ok = ~_on_any_device(~outputs[-1]) if has_check else ~spoiled.any()
+    ok = ~_on_any_device(~outputs[-1] if has_check else is_spoiled)
     where = spoiled[:0]
     show(Judged(names), [ok, spoiled, where, *(new[i] for i in watched)])
 

@@ -221,7 +221,7 @@ def test_a_kept_original_or_member_raises():
     with pytest.raises(RuntimeError, match="merged into a Stack"):
         kept[0].addupdate(1)
     cx.scan(lambda _, member: (None, kept.append(member)), None, stack)
-    with pytest.raises(RuntimeError, match="lent to one call"):
+    with pytest.raises(RuntimeError, match="lasted for one call"):
         kept[-1].addupdate(1)
     with pytest.raises(TypeError, match="of one member"):
         cx.scan(lambda _, member: (None, member), None, stack)

@@ -37,7 +37,7 @@ def python_scan(
     order = slice(None, None, -1 if reverse else 1)
     for index in range(members.count)[order]:
         done = attempt(functools.partial(step, carry_skeleton.fill(carry), index))
-        result, lent = done.commit()
+        result, row_refs = done.commit()
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise NeedsTrace
         new, skeleton = _arrays_in(thaw(result[0]))
@@ -45,7 +45,7 @@ def python_scan(
         if not (_alike((carry, carry_skeleton), (new, skeleton)) and _alike(ys[0], ys[-1])):
             raise NeedsTrace
         carry = new
-        for i, (cell, ref) in enumerate(zip(stacked, lent, strict=True)):
+        for i, (cell, ref) in enumerate(zip(stacked, row_refs, strict=True)):
             _check_one_way(done.journal, cell, ref)
             if id(ref) in done.journal.written_ids:
                 written.add(i)
@@ -70,9 +70,9 @@ def _alike(old: tuple[Arrays, Skeleton], new: tuple[Arrays, Skeleton]) -> bool:
     )
 
 
-def _check_one_way(journal: Journal, cell: Cell, lent: jax.Ref) -> None:
-    both = {id(ref_of(cell)), id(lent)}
+def _check_one_way(journal: Journal, cell: Cell, row: jax.Ref) -> None:
+    both = {id(ref_of(cell)), id(row)}
     if both <= journal.accessed.keys() and both & journal.written_ids:
         raise NeedsTrace
-    if isinstance(cell, Rows) and id(lent) in journal.written_ids:
+    if isinstance(cell, Rows) and id(row) in journal.written_ids:
         raise NeedsTrace  # A row may be chosen twice, and then it matters how it was written.
