@@ -4,10 +4,13 @@ VENV ?= .venv
 SOAK ?= 1
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
+.PHONY: demo dream test soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
+
+dream: $(VENV)/.examples
+	$(BIN)/python examples/dreamer $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)

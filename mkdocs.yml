@@ -7,11 +7,22 @@ theme:
 exclude_docs: "*.py"
 nav:
   - index.md
-  - tutorial.md
-  - coming-from.md
-  - Guides: [cells.md, layers.md, training.md, mixed-precision.md, solvers.md, memory.md, failures.md, debugging.md, files.md, fine-tuning.md, scaling.md, interop.md, util.md]
-  - Reference: [reference.md, limits.md]
-  - Evidence: [results.md, benchmarks.md, testing.md, architecture.md]
+  - Tutorial: [tutorial.md, coming-from.md, dreamer.md]
+  - Tasks:
+      - resuming.md
+      - debugging.md
+      - memory.md
+      - mixed-precision.md
+      - freezing.md
+      - per-example-gradients.md
+      - populations.md
+      - threads.md
+      - scaling.md
+      - fine-tuning.md
+      - interop.md
+      - solvers.md
+  - Reference: [cells.md, layers.md, training.md, failures.md, files.md, util.md, reference.md, limits.md, results.md]
+  - Internals: [architecture.md, testing.md, benchmarks.md]
 validation:
   omitted_files: warn
   unrecognized_links: warn

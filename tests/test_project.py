@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import test_dreamer
 import test_examples
 import test_llm
 import test_processes
@@ -92,7 +93,8 @@ def test_the_code_in_the_docs_runs_on_one_device(tmp_path, monkeypatch):
 def test_each_other_block_in_the_docs_is_a_command_that_exists(page):
     assert set(re.findall(r"^```(\w+)", page.read_text(), re.MULTILINE)) <= {"python", "sh"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    runs = test_examples.RUNS | test_llm.RUNS | test_processes.RUNS | test_resnet.RUNS
+    modules = test_dreamer, test_examples, test_llm, test_processes, test_resnet
+    runs = {script: calls for module in modules for script, calls in module.RUNS.items()}
     for program, first, *rest in commands_in(page):
         if program == "python":
             assert rest in runs[Path(first).name]
