@@ -108,8 +108,9 @@ def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:
     labels = [f"{row.work}, against {row.other}".replace("`", "") for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=9)
     axes.set(xscale="log", ylim=(len(rows), -1))
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_minor_formatter("")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel(
         "Our time over theirs; left is faster\nBlack: quartiles. Orange: goal. Red: missed"

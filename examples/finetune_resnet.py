@@ -96,8 +96,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in"
     )
-    parser.add_argument("--rate", type=float, help="Adam's peak; 1e-2 with --freeze, else 1e-3")
-    parser.add_argument("--steps", type=int, default=100, help="optimiser steps")
+    parser.add_argument(
+        "--rate", type=float, help="Adam's peak; 1e-2 with --freeze, 4e-3 for the digits, else 1e-3"
+    )
+    parser.add_argument("--steps", type=int, default=200, help="optimiser steps")
     parser.add_argument("--batch", type=int, default=32, help="pictures in a step")
     parser.add_argument(
         "--size", type=int, help=f"in pixels; the model's own, or {DIGITS_SIZE} for the digits"
@@ -139,7 +141,8 @@ def main() -> None:
     def batch_of(rows: np.ndarray) -> np.ndarray:
         return np.stack([pictures[row] for row in rows])
 
-    peak = args.rate or (1e-2 if args.freeze else 1e-3)
+    # The digits are unlike photographs, so the backbone has further to go.
+    peak = args.rate or (1e-2 if args.freeze else 1e-3 if args.folder else 4e-3)
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, args.steps // 10, args.steps)
     trainer = Trainer(model, rate, args.freeze, args.dtype)
     for _ in (bar := tqdm(range(args.steps), "Training", unit="step")):
