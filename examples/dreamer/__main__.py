@@ -41,7 +41,7 @@ def parse() -> argparse.Namespace:
     option("--replay", type=int, default=100_000, help="how many steps to remember")
     option("--save-every", type=float, default=30, metavar="SECONDS", help="between checkpoints")
     option("--bfloat16", action="store_true", help="compute in it, on float32 weights")
-    option("--memory", metavar="SIZE", help="a budget for a training step, such as 16MiB")
+    option("--memory", metavar="SIZE", help="a budget for a training step, such as 24MiB")
     args = parser.parse_args()
     for name, least in {"seed": 0, "updates": 0, "replay": LENGTH * Games.COUNT}.items():
         if getattr(args, name) < least:

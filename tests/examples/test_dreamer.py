@@ -145,6 +145,7 @@ def test_lambda_returns_are_the_weighted_mean_of_the_n_step_returns():
 
 
 @pytest.mark.parametrize("target", [-300.0, 0.7])
+@jax.numpy_rank_promotion("allow")
 def test_two_hot_bins_hold_their_target(target):
     head, x = TwoHot(2, cx.Rng(0)), jnp.ones(2)
     # At zero logits, the gradient is the uniform distribution less the target's.
