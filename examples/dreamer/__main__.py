@@ -55,7 +55,7 @@ class Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.file = args, args.folder / "checkpoint.safetensors"
         self.settings = {name: getattr(args, name) for name in SETTINGS}
-        saved = cx.load_metadata(self.file) or {} if self.file.exists() else None
+        saved = (cx.load_metadata(self.file) or {}) if self.file.exists() else None
         if saved is not None and saved.get("settings") != self.settings:
             raise ValueError(
                 f"{self.file} is from a run with {saved.get('settings')}, not {self.settings}. "
@@ -67,7 +67,8 @@ class Run:
         if saved:
             cx.load(self.file, self.agent)
         self.learn = cx.jit(self.agent.learn, memory=args.memory)
-        self.learn.lower()  # A budget that is too small fails now, and not after a round of play.
+        if args.memory:
+            self.learn.lower()  # A budget that is too small fails now, before any play.
         args.folder.mkdir(parents=True, exist_ok=True)
         self.log = Log(args.folder / "metrics.jsonl", self.steps // ROUND)
 
@@ -92,11 +93,8 @@ class Run:
         return line | ({"return": np.mean(self.games.returns)} if self.games.returns else {})
 
     def train(self, signals: list[int]) -> None:
-        saved_at, bar = (
-            time.monotonic(),
-            tqdm(total=self.args.steps, initial=self.steps, unit="step"),
-        )
-        with bar:
+        saved_at = time.monotonic()
+        with tqdm(total=self.args.steps, initial=self.steps, unit="step") as bar:
             while not (signals or self.games.is_solved() or self.steps >= self.args.steps):
                 self.log.add(line := self.play_round())
                 shown = ["return", "world.losses.observation", "actor.entropy"]
@@ -115,12 +113,12 @@ def main() -> int:
         signals.append(number)
         signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
 
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stop_after_this_round)
     try:
         run = Run(args)
     except (ValueError, OSError, ImportError, gym.error.Error) as error:
         sys.exit(f"Cannot run {args.env}: {error}")
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, stop_after_this_round)
     run.train(signals)
 
     games = run.games
