@@ -60,6 +60,7 @@ def search(**fixed):
 
 
 @pytest.mark.usefixtures("no_earlier_choices")
+@pytest.mark.once
 def test_the_search_catches_a_plan_without_donation(monkeypatch):
     jit = jax.jit
 
@@ -73,6 +74,7 @@ def test_the_search_catches_a_plan_without_donation(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_earlier_choices")
+@pytest.mark.once
 def test_the_search_catches_a_plan_without_shardings(monkeypatch):
     monkeypatch.setattr(trial.Trial, "_sharding", lambda *_: None)
     with pytest.raises(AssertionError, match="miss a budget"):

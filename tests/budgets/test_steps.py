@@ -66,6 +66,7 @@ def test_many_random_steps(seed):
     check_step(draw_step(seed))
 
 
+@pytest.mark.once
 def test_the_search_catches_a_callback_that_is_repeated(monkeypatch):
     monkeypatch.setattr(rewrite, "must_run_once", lambda _: False)
     case = draw_step(0, **SMALL | {"model": "recurrent", "callback": "pure", "share": 0.5})

@@ -47,6 +47,7 @@ SLOW = {*living.MESHES, *features.FOLLOWERS, "stack of stacks"} - {"no mesh"}
 
 
 @pytest.mark.parametrize(("target", "wrong", "operation", "text"), UNDONE.values(), ids=UNDONE)
+@pytest.mark.once
 def test_the_search_finds_a_mend_that_is_undone(target, wrong, operation, text, monkeypatch):
     without = SLOW | living.OPERATIONS.keys() - {operation}
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match=text):

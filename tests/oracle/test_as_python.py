@@ -26,3 +26,8 @@ def test_the_oracle_catches_a_write_that_stays_in_the_journal(monkeypatch):
         monkeypatch.setattr(as_python.Attempt, "commit", lambda done: done.result)
         with pytest.raises(AssertionError, match="cell"):
             running.check("eager", program)
+
+
+def test_a_program_that_the_search_has_found():
+    with jax.disable_jit():
+        running.check("microbatch", [("lmap", 0, [("narrowed", "param", "computed")])], True, 0)

@@ -97,6 +97,7 @@ def first_failure():
 
 
 @pytest.mark.parametrize("fault", ["doubled write", "dropped write", "reused key"])
+@pytest.mark.once
 def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
     right = trace.Program.__call__
 

@@ -9,8 +9,8 @@ import jax
 from cellax.core import scope
 from cellax.private_jax import internals
 
-# A journal holds no lock on its cells, so threads take turns.
-_turn = threading.RLock()
+# A journal holds no lock on its cells, so only one thread may have one open.
+_one_thread = threading.RLock()
 
 
 class NeedsTrace(BaseException):
@@ -34,7 +34,7 @@ class Journal:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["Journal"]:
-        with _turn, scope.journaling(self):
+        with _one_thread, scope.journaling(self):
             yield self
 
     def read(self, ref: jax.Ref) -> jax.Array | None:

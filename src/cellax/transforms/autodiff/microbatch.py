@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cellax.core.numerics import type_text
 from cellax.core.types import Arrays, Aval
+from cellax.private_jax.internals import jit_is_disabled
 from cellax.program.discharge import discharge
 from cellax.program.trace import types_of
 
@@ -116,7 +117,8 @@ def add_gradient(
     if totals is None:
         return backward(seed)[0], aux
     same_dtypes = all(t.dtype == jnp.result_type(p) for t, p in zip(totals, points, strict=True))
-    if not (_ADDS_IN_PLACE and same_dtypes):
+    # Under `disable_jit`, JAX fails to compare the known indices at which it adds into a ref.
+    if not (_ADDS_IN_PLACE and same_dtypes) or jit_is_disabled():
         return [total + g for total, g in zip(totals, backward(seed)[0], strict=True)], aux
 
     # With refs, a scanned stack adds each layer's gradient at once, and never holds them all.
