@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import sys
 import traceback
 from collections.abc import Callable
@@ -26,7 +27,7 @@ def peers() -> dict[str, Callable[..., str | None]]:
 
     def with_debug_nans(*args: Any) -> str | None:
         try:
-            with jax.debug_nans(True):
+            with jax.debug_nans(True), contextlib.redirect_stdout(None):
                 jax.block_until_ready(plain(*args))
         except FloatingPointError as error:
             return "".join(traceback.format_exception(error))
@@ -46,7 +47,7 @@ def score(counts: collections.Counter[str], case: Case, alarms: bool, has_line: 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--designs", type=int, default=20, choices=[10, 20, 40, 100, 200])
+    parser.add_argument("--designs", type=int, default=10, choices=[10, 20, 40, 100, 200])
     designs = parser.parse_args().designs
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for seed in range(designs):

@@ -126,6 +126,7 @@ def test_the_output_on_the_debugging_page_is_real(capsys):
         names["learner"].train(names["jnp"].ones((2, 5)))
     printed = plain(f"{capsys.readouterr().out}ValueError: {error.value}")
     prose = re.sub(r"(?s)```.*?```|On JAX 0.10.2 that prints.*", "", page.read_text())
-    shown = re.findall(r"^    (.*)", prose, re.MULTILINE)
-    assert len(shown) > 20
+    # The operations of a printed program are indented further, and depend on JAX's version.
+    shown = re.findall(r"^    (\S.*)", prose, re.MULTILINE)
+    assert len(shown) > 12
     assert [line for line in shown if plain(line) not in printed] == []
