@@ -69,6 +69,7 @@ class Run:
         self.learn = cx.jit(self.agent.learn, memory=args.memory)
         if args.memory:
             self.learn.lower()  # A budget that is too small fails now, before any play.
+        self.has_explained = False
         args.folder.mkdir(parents=True, exist_ok=True)
         self.log = Log(args.folder / "metrics.jsonl", self.steps // ROUND)
 
@@ -87,8 +88,11 @@ class Run:
             for _ in range(updates):
                 _, verdict = self.learn()
                 refused += not verdict.ok
-                if not verdict.ok and refused == 1:  # To explain takes seconds.
-                    tqdm.write(f"Skipped an update. {verdict.explain(self.learn)}")
+                if not (verdict.ok or self.has_explained):
+                    tqdm.write("Skipped an update. To find the cause takes a minute or two.")
+                    tqdm.write(str(verdict.explain(self.learn)))
+                    self.has_explained = True
+        self.has_explained &= refused > 0  # Once for each streak of rounds with refusals.
         line = {"steps": self.steps, "refused": refused} | cx.metrics(self.agent)
         return line | ({"return": np.mean(self.games.returns)} if self.games.returns else {})
 

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent import TRACE_DECAY, lambda_returns
+from agent import TRACE_DECAY, Agent, lambda_returns
 from layers import Pictures, TwoHot
 from replay import Replay, Step
 from safetensors.numpy import load_file
@@ -152,3 +153,16 @@ def test_two_hot_bins_hold_their_target(target):
     slope = cx.grad(lambda: head.loss(x, jnp.float32(target)), wrt=head)()["net.out.bias"]
     head.net.out.bias[...] = jnp.log((1 / TwoHot.BINS - slope).clip(1e-30))
     assert head(x) == pytest.approx(target, rel=1e-3)
+
+
+@pytest.mark.once
+@jax.numpy_rank_promotion("allow")
+def test_a_streak_of_refused_updates_is_counted_and_explained_once(tmp_path, monkeypatch, capsys):
+    program = runpy.run_path(str(ROOT / "examples/dreamer/__main__.py"))
+    monkeypatch.setattr(sys, "argv", ["dreamer", "--folder", str(tmp_path), "--replay", "400"])
+    # The real update takes minutes to explain, so a small one stands in for it.
+    weight = cx.Param(-1.0)
+    monkeypatch.setattr(Agent, "learn", cx.atomic(lambda _: weight.set(jnp.log(weight[...]))))
+    run = program["Run"](program["parse"]())
+    assert [run.play_round()["refused"] for _ in range(4)] == [0, 0, 10, 10]
+    assert capsys.readouterr().out.count("NaN from log at test_dreamer.py") == 1
