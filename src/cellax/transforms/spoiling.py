@@ -34,7 +34,8 @@ def spoiled_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Arr
         flags = [_bits_in(word, len(group)) for word, group in zip(words, groups, strict=True)]
         return jnp.concatenate(flags)[np.argsort(np.concatenate(groups))]
 
-    if len(groups) == len(pairs):
+    # In a `shard_map`, an enclosing `vmap` would fail on the constants of a `cond`.
+    if len(groups) == len(pairs) or jax.sharding.get_abstract_mesh().manual_axes:
         return is_spoiled, told_apart()
     all_clear = functools.partial(jnp.broadcast_to, is_spoiled, len(pairs))
     return is_spoiled, jax.lax.cond(is_spoiled, told_apart, all_clear)
