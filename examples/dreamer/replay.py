@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import cellax as cx
 
@@ -23,7 +22,7 @@ class Replay(cx.Module):
     """A ring of rows. Each row holds one step of each game, like `example`."""
 
     def __init__(self, example: Step, rows: int, rng: cx.Rng) -> None:
-        self.steps = Step(*(cx.State(np.zeros((rows, *x.shape), x.dtype)) for x in example))
+        self.steps = Step(*(cx.State(jnp.zeros((rows, *x.shape), x.dtype)) for x in example))
         self.count, self.rng = cx.State(0), rng
 
     def add(self, step: Step) -> None:
