@@ -55,7 +55,7 @@ class Learner(cx.Module):
 BATCH = normal(6, 2)
 
 
-@pytest.mark.parametrize(("remat", "microbatch"), [(0, None), (1, 4), (2, None)])
+@pytest.mark.parametrize(("remat", "microbatch"), [(0, None), (1, 4), (2, None), (3, None)])
 def test_the_layer_and_the_pass_in_a_scan(remat, microbatch):
     learner = Learner(remat, microbatch)
     assert cx.explain(learner.train, BATCH) is None
