@@ -14,7 +14,7 @@ from jax.experimental import checkify
 
 import cellax as cx
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/faults"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/diagnose"))
 from planted import KINDS, Case, Design, Learner, answer, planted
 
 CASES = 200

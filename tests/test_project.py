@@ -18,8 +18,8 @@ from support import PAGES, ROOT, commands_in, in_new_process, run_page
 import cellax as cx
 
 SOURCES = sorted((ROOT / "src/cellax").glob("*/**/*.py"))
-LEVELS = """private_jax < core < util program < runtime < trees < faults < transforms
-    < nn io debug < train"""
+LEVELS = """private_jax < base < core < arguments < util program < runtime < trees < diagnose memory
+    < transforms < nn io debug < train"""
 LEVEL_OF = {name: i for i, level in enumerate(LEVELS.split("<")) for name in level.split()}
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from budgets.cases import draw, sibling
 from budgets.checking import check_budget, check_results
-from cellax.runtime import budget, trial
+from cellax.memory import loop_search, trial
 from cellax.runtime.cache import ProgramCache
 
 SOAK_SEEDS = range(1000, 1000 + int(24 * float(os.environ.get("CELLAX_SOAK") or 0)))
@@ -51,7 +51,7 @@ def test_many_random_budgets(seed):
 
 @pytest.fixture
 def no_earlier_choices(monkeypatch):
-    monkeypatch.setattr(budget, "_choices", ProgramCache(16))
+    monkeypatch.setattr(loop_search, "_choices", ProgramCache(16))
 
 
 def search(**fixed):

@@ -11,7 +11,7 @@ from support import assert_close, compiles, state_of
 
 from budgets.cases import mesh_of
 from budgets.steps import Learner, draw_step
-from cellax.transforms.recompute import rewrite
+from cellax.memory import rewrite
 
 SOAK_SEEDS = range(1000, 1000 + int(24 * float(os.environ.get("CELLAX_SOAK") or 0)))
 SMALL = {"depth": 4, "gradients": 1, "dropout": False, "norm": False, "view": False}

@@ -120,6 +120,6 @@ def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
 
 
 def test_the_search_finds_an_executable_that_is_shared_between_devices(monkeypatch):
-    monkeypatch.setattr(internals, "inner_places", lambda traced, lowered: ())
+    monkeypatch.setattr(internals, "inner_shardings", lambda traced, lowered: ())
     with pytest.raises(AssertionError, match=r"the result has (parts|committed)"):
         search_from(27)

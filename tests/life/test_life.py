@@ -31,7 +31,7 @@ def test_a_failure_tells_the_history(monkeypatch):
 # What to patch, with what, the one operation that should show it, and what the failure says.
 UNDONE = {
     "a write in replace is lost": (
-        "cellax.trees.stack._was_written",
+        "cellax.trees.stack.stack._was_written",
         lambda *_: False,
         "replace by a write",
         "the value of model",

@@ -12,7 +12,7 @@ from jax.extend.random import define_prng_impl
 
 import cellax as cx
 from cellax.core.refs import SharedWriteError
-from cellax.runtime.attempt import Attempt, attempting
+from cellax.memory.attempt import Attempt, attempting
 from oracle import reference, stepping
 from oracle.reference import DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
 

@@ -23,7 +23,7 @@ def test_the_oracle_catches_a_write_that_stays_in_the_journal(monkeypatch):
     program = [("scan", 0, [("add", "cell", "all")])]
     with jax.disable_jit():
         running.check("eager", program)
-        monkeypatch.setattr(as_python.Attempt, "commit", lambda done: done.result)
+        monkeypatch.setattr(as_python.Uncommitted, "commit", lambda done: done.result)
         with pytest.raises(AssertionError, match="cell"):
             running.check("eager", program)
 

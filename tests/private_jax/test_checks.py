@@ -7,7 +7,7 @@ from jax._src.interpreters import pxla
 from jax._src.state import types
 
 import cellax as cx
-from cellax.private_jax import checks, direct_call
+from cellax.private_jax import direct_call, verify
 
 
 class Renamed:
@@ -31,7 +31,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("part", CHANGES)
 def test_a_changed_private_part_of_jax_is_reported_at_first_use(monkeypatch, part):
-    checks._verify_parts.cache_clear()
+    verify._verify_parts.cache_clear()
     monkeypatch.setattr(*CHANGES[part])
     with pytest.raises(RuntimeError, match=rf"relies on {part}.*tested with: 0\.10\.2"):
         cx.State(0)

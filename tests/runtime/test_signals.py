@@ -5,7 +5,7 @@ import signal
 import pytest
 from support import in_new_process
 
-from cellax.core import signals
+from cellax.base import signals
 
 
 def test_a_handler_that_raises_never_costs_a_cell():

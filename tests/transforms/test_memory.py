@@ -11,7 +11,7 @@ from samples import Deep, Dense, Noisy, X, build
 from support import Bag, assert_close, compiles, normal, state_of
 
 import cellax as cx
-from cellax.runtime.budget import parse_size
+from cellax.arguments.transforms import parse_size
 
 MB = 2**20
 

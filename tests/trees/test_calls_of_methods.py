@@ -13,7 +13,7 @@ from support import Bag
 import cellax as cx
 from cellax.private_jax.internals import params_of
 from cellax.program.trace import trace_call
-from cellax.trees.calls import Place
+from cellax.trees.calls import CallStack
 
 
 class Wave(cx.Module):
@@ -54,7 +54,7 @@ def places_of_sines(jaxpr, outer):
 
 def paths_of_sines(fn, *args):
     jaxpr = trace_call(fn, args, {})[0].jaxpr.jaxpr
-    return {place.path({}) for place in places_of_sines(jaxpr, Place())}
+    return {place.path({}) for place in places_of_sines(jaxpr, CallStack())}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_label_keeps_no_module_alive():
     del block
     gc.collect()
     assert dropped() is None
-    assert [place.cls for place in places_of_sines(program.jaxpr.jaxpr, Place())] == [Wave]
+    assert [place.cls for place in places_of_sines(program.jaxpr.jaxpr, CallStack())] == [Wave]
 
 
 def test_methods_keep_their_signatures_and_stay_apart():

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import indexing, numerics, pending, refs
-from cellax.core.display import rendered
-from cellax.core.numerics import loses_its_kind, type_text
+from cellax.base import numerics
+from cellax.base.display import rendered
+from cellax.base.numerics import loses_its_kind, type_text
+from cellax.base.placement import WIDE, keeping
+from cellax.base.types import Aval, DType, Index
+from cellax.base.warning import PACKAGE_FOLDER
+from cellax.core import indexing, pending, refs
 from cellax.core.opaque import Opaque, attributes
 from cellax.core.placeholders import placeholder
-from cellax.core.placement import WIDE, keeping
 from cellax.core.scope import current, serials
-from cellax.core.types import Aval, DType, Index
-from cellax.core.warning import PACKAGE_FOLDER
 from cellax.private_jax import internals
 
 CUSTOM_RULE_REMEDY = (

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from cellax.core import numerics, pending, refs
-from cellax.core.checks import refuse
+from cellax.base import numerics
+from cellax.base.messages import refuse
+from cellax.base.types import Arrays, Index, Shape
+from cellax.core import pending, refs
 from cellax.core.opaque import Opaque
-from cellax.core.types import Arrays, Index, Shape
 from cellax.private_jax import internals
 
 
@@ -60,11 +61,11 @@ def update(ref: jax.Ref, index: Index, value: jax.Array, method: str) -> None:
     if refs.is_direct(ref) and not refs.is_on_host(ref) and all(map(_keeps_shapes_static, entries)):
         _update_in_place(ref, entries, value, method)
         return
-    with refs.marked(refs.Use.NONE):
+    with refs.annotated_as(refs.Use.NONE):
         old = refs.load(ref)
     adds_to_all = index is ... and method == "add"
     new = old + value if adds_to_all else updated(old, index, value, method)
-    with refs.marked(refs.Use.ADD if method == "add" else refs.Use.WRITE):
+    with refs.annotated_as(refs.Use.ADD if method == "add" else refs.Use.WRITE):
         refs.store(ref, new)
 
 

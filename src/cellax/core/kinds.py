@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs
+from cellax.base import numerics
+from cellax.base.messages import check_flag
+from cellax.base.numerics import type_text
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_flag
-from cellax.core.numerics import type_text
 from cellax.core.view import Narrowed  # noqa: F401  # Pickles of version 0.1.0 name it here.
 
 
@@ -74,7 +75,7 @@ class Rng(Cell):
     def __call__(self) -> jax.Array:
         with refs.locked([self._live_ref()]):
             kept, fresh = _split(self.get())
-            with refs.marked(refs.Use.DRAW):
+            with refs.annotated_as(refs.Use.DRAW):
                 self.set(kept)
         return fresh
 

@@ -36,7 +36,7 @@ class Kind:
         """What has a path, so that `cells` lists it. None makes the node a leaf of its tree."""
         return self.children(node)
 
-    def holdings(self, node: Any) -> Parts:
+    def references(self, node: Any) -> Parts:
         """All that it refers to, also where no copy could follow, as into a closure."""
         return self.children(node) or []
 
@@ -75,7 +75,7 @@ class _Composite(Kind):
     def branches(self, node: Composite) -> Parts:
         return list(node._cx_parts().items())
 
-    def holdings(self, node: Composite) -> Parts:
+    def references(self, node: Composite) -> Parts:
         return list(attributes(node).items())
 
 
@@ -89,7 +89,7 @@ class _View(Kind):
     def branches(self, node: View) -> Parts | None:
         return None if node._is_listed else self.children(node)
 
-    def holdings(self, node: View) -> Parts:
+    def references(self, node: View) -> Parts:
         return [("", node._source), ("", node._settings)]
 
 
@@ -105,7 +105,7 @@ class _Method(Kind):
     def branches(self, node: types.MethodType) -> None:
         return None
 
-    def holdings(self, node: types.MethodType) -> Parts:
+    def references(self, node: types.MethodType) -> Parts:
         return [("", node.__self__), ("", node.__func__)]
 
 
@@ -125,7 +125,7 @@ class _Function(Kind):
     def branches(self, node: types.FunctionType) -> Parts | None:
         return _wrapped_module(node)
 
-    def holdings(self, node: types.FunctionType) -> Parts:
+    def references(self, node: types.FunctionType) -> Parts:
         defaults = [("", node.__defaults__), ("", node.__kwdefaults__)]
         return [*variables_of(node).items(), *defaults, *vars(node).items()]
 
@@ -145,7 +145,7 @@ class _Other(Kind):
     def branches(self, node: Any) -> Parts | None:
         return _wrapped_module(node) or self.children(node)
 
-    def holdings(self, node: Any) -> Parts:
+    def references(self, node: Any) -> Parts:
         # Not its children, which leave out what JAX takes for static.
         if isinstance(node, dict):
             return DICT.children(node)
@@ -187,8 +187,8 @@ def branches(node: object) -> Parts | None:
     return kind_of(node).branches(node)
 
 
-def holdings(node: object) -> Parts:
-    return kind_of(node).holdings(node)
+def references(node: object) -> Parts:
+    return kind_of(node).references(node)
 
 
 def _wrapped_module(node: Any) -> Parts | None:

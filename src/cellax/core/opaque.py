@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 import numpy as np
 
+from cellax.base.types import PyTree
 from cellax.core.scope import current
-from cellax.core.types import PyTree
 
 if TYPE_CHECKING:
     from cellax.core.cell import Cell
@@ -96,10 +96,10 @@ class Composite(Opaque):
         return []
 
     def _cx_sources(self) -> list["Cell"]:
-        """The cells from which `_cx_restart` makes its own."""
+        """The cells from which `_cx_reinitialize` makes its own."""
         return []
 
-    def _cx_restart(self) -> None:
+    def _cx_reinitialize(self) -> None:
         """Sets its followers as if it had been built just now."""
 
     def _cx_retype(self) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from cellax.core.types import DType, Shape
+from cellax.base.types import DType, Shape
 from cellax.private_jax import internals
 
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from cellax.core import placement, refs
+from cellax.base import placement
+from cellax.core import refs
 from cellax.private_jax import internals
 
 if TYPE_CHECKING:

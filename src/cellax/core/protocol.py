@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 import jax
 
+from cellax.base.numerics import is_key, is_traced
+from cellax.base.placement import Sharding, keeping
+from cellax.base.types import Aval
 from cellax.core import pending, refs
 from cellax.core.cell import Cell
-from cellax.core.numerics import is_key, is_traced
-from cellax.core.placement import Sharding, keeping
 from cellax.core.rows import Rows
-from cellax.core.types import Aval
 from cellax.core.view import View, Viewed
 from cellax.private_jax import internals
 

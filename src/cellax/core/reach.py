@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+from cellax.base.numerics import is_traced
 from cellax.core.cell import Cell
 from cellax.core.nodes import LEAF, Parts, join, kind_of
-from cellax.core.numerics import is_traced
 
 
 def reachable(
@@ -26,7 +26,7 @@ def reachable(
         if id(node) in also or (kind is LEAF and (isinstance(node, Cell) or is_traced(node))):
             yield path, node
         else:
-            pending.extend((join(path, name), x) for name, x in reversed(kind.holdings(node)))
+            pending.extend((join(path, name), x) for name, x in reversed(kind.references(node)))
 
 
 def reachable_cells(root: object, skipped: Iterable[int] = ()) -> Iterator[tuple[str, Cell]]:

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from cellax.core import pending, placement, scope
+from cellax.base import placement
+from cellax.base.locks import call_locked, exhaust, lock
+from cellax.base.numerics import is_inexact, is_traced
+from cellax.base.types import Arrays
+from cellax.core import pending, scope
 from cellax.core.journal import NeedsTrace
-from cellax.core.locks import call_locked, exhaust, lock
-from cellax.core.numerics import is_inexact, is_traced
-from cellax.core.types import Arrays
 from cellax.private_jax import internals
-from cellax.private_jax.checks import verify
+from cellax.private_jax.verify import verify
 
 if TYPE_CHECKING:
     from cellax.core.cell import Cell
@@ -62,12 +63,12 @@ _NEW_CELL = "cellax_new_cell"
 _MARK = re.compile(r"cellax_use(\d+)")
 
 
-def marked(use: Use) -> contextlib.AbstractContextManager[None]:
+def annotated_as(use: Use) -> contextlib.AbstractContextManager[None]:
     """Says what the accesses inside amount to, since each is a whole read or write."""
     return jax.named_scope(f"cellax_use{use.value}")
 
 
-def mark_of(eqn: JaxprEqn) -> Use | None:
+def annotated_use(eqn: JaxprEqn) -> Use | None:
     match = _MARK.search(str(eqn.source_info.name_stack))
     return Use(int(match[1])) if match else None
 
@@ -104,10 +105,10 @@ def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref
             return jax.new_ref(value, kind=kind)
     mesh = jax.sharding.get_mesh()
     if not (stay or mesh.empty or isinstance(value.sharding, jax.NamedSharding)):
-        value = placement.place(value, jax.NamedSharding(mesh, jax.P()))
+        value = placement.put(value, jax.NamedSharding(mesh, jax.P()))
     elif not value.committed:
         # A step's results are committed. If its inputs were not, it would compile twice.
-        value = placement.place(value, value.sharding)
+        value = placement.put(value, value.sharding)
     with _as_it_is(value):
         return jax.new_ref(value, kind=kind)
 
@@ -183,14 +184,14 @@ def _copy_out(ref: jax.Ref) -> jax.Array:
 def store(ref: jax.Ref, value: jax.Array) -> None:
     """Writes a value that has the ref's shape and dtype."""
     if is_direct(ref):
-        adopt([ref], [placed_copy(ref, value)])
+        adopt([ref], [copy_for(ref, value)])
     elif (journal := scope.current.journal) is not None and id(ref) in owners:
         if is_traced(ref) or is_traced(value):
             check_spread(ref, value)
             value = placement.as_type(value, jax.typeof(ref).inner_aval)
         elif not is_on_host(ref):
             with internals.outside_maps():
-                value = placed_copy(ref, value)
+                value = copy_for(ref, value)
         flows = has_gradient(ref)
         journal.write(ref, value if flows else _stop_gradient(value), has_gradient=flows)
     else:
@@ -237,23 +238,23 @@ def check_spread(ref: jax.Ref, value: jax.Array) -> None:
 def store_all(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Writes every value or, if one cannot be placed, none."""
     if all(map(is_direct, targets)):
-        adopt(targets, list(map(placed_copy, targets, values)), is_loading=is_loading)
+        adopt(targets, list(map(copy_for, targets, values)), is_loading=is_loading)
     else:
         for ref, value in zip(targets, values, strict=True):
             store(ref, value)
 
 
 def zeros_like(ref: jax.Ref) -> jax.Array:
-    with marked(Use.NONE):
+    with annotated_as(Use.NONE):
         return jnp.zeros_like(load(ref))
 
 
-def placed_copy(ref: jax.Ref, value: jax.Array) -> jax.Array:
+def copy_for(ref: jax.Ref, value: jax.Array) -> jax.Array:
     """A copy of `value` that lies where the ref does."""
     sharding = internals.held_array(ref).sharding
     with _as_it_is(value):
         if not isinstance(value, jax.Array) or value.sharding != sharding:
-            value = placement.place(value, sharding)
+            value = placement.put(value, sharding)
         copy = _copier(sharding)(value)
         return copy if copy.committed else jax.device_put(copy, sharding)  # Under `disable_jit`.
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import fence, indexing, numerics, placement, refs, scope
-from cellax.core.types import Aval, Index
+from cellax.base import fence, numerics, placement
+from cellax.base.types import Aval, Index
+from cellax.core import indexing, refs, scope
 from cellax.core.view import View
 
 # One row, a run of them, or any. Only a traced array is kept as an array.
@@ -58,7 +59,7 @@ class Rows(View):
     def get(self, idx: Index = ...) -> jax.Array:
         indexing.check_bounds(idx, self.shape, self._live_ref())
         if (nudge := scope.current.nudges.get(id(self))) is not None:
-            with refs.marked(refs.Use.NONE):
+            with refs.annotated_as(refs.Use.NONE):
                 return (self._read(...) + nudge)[idx]
         return self._read(idx)
 
@@ -86,7 +87,7 @@ class Rows(View):
             write(array, self._extended(idx))
             return
         with refs.locked([ref]):
-            with refs.marked(refs.Use.NONE):
+            with refs.annotated_as(refs.Use.NONE):
                 old = self.get() if method == "set" else jnp.zeros_like(self.get())
             write(indexing.updated(old, idx, array, method), self._index)
 
@@ -111,7 +112,7 @@ class Rows(View):
             )
         ref = self._live_ref()
         if numerics.is_traced(choice) and refs.owners[id(ref)]._merge == "mean":
-            with refs.marked(refs.Use.NONE):
+            with refs.annotated_as(refs.Use.NONE):
                 whole = refs.load(ref) if whole is None else whole
             _refuse_a_row_for_each_member(self._describe(), choice, whole)
 

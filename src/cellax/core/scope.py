@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from cellax.core.numerics import is_traced
+from cellax.base.numerics import is_traced
 
 if TYPE_CHECKING:
     from cellax.core.cell import Cell

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NoReturn, Self, cast
 
 import jax
 
+from cellax.base.types import Aval, DType, Index
 from cellax.core.cell import Cell
-from cellax.core.types import Aval, DType, Index
 
 
 class View(Cell):

@@ -7,22 +7,22 @@ from typing import Any
 
 import jax
 
+from cellax.arguments.checks import check_function
+from cellax.base.numerics import is_array
+from cellax.base.types import Args, Arrays, Kwargs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_function
 from cellax.core.nodes import variables_of
-from cellax.core.numerics import is_array
 from cellax.core.protocol import cell_of, traits
 from cellax.core.reach import reachable_cells
 from cellax.core.refs import Use
-from cellax.core.types import Args, Arrays, Kwargs
 from cellax.debug.printing import Printer
 from cellax.debug.summary import summary
 from cellax.program.flops import count_flops
 from cellax.program.trace import Program, trace_call
-from cellax.runtime.attempt import Fit
 from cellax.runtime.lowering import temporary_bytes
 from cellax.runtime.signature import Parameters
-from cellax.transforms.jit import planned_call
+from cellax.runtime.traces import Fit
+from cellax.transforms.jit.jit import planned_call
 from cellax.trees.module import Module
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var, primitives
 
-from cellax.core.numerics import type_text
-from cellax.core.refs import Use, mark_of
+from cellax.base.numerics import type_text
+from cellax.core.refs import Use, annotated_use
 from cellax.private_jax import internals
 from cellax.program.primitives import Atom, Role, lookup
 
@@ -105,7 +105,7 @@ def _updates(eqns: list[JaxprEqn]) -> dict[int, tuple[JaxprEqn, JaxprEqn]]:
             if (
                 read is not None
                 and read.invars[:1] == write.invars[:1]
-                and mark_of(read) is Use.NONE
+                and annotated_use(read) is Use.NONE
             ):
                 found[id(write)] = (read, change)
     return found

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 
 from jax.extend.core import ClosedJaxpr
 
+from cellax.base.types import PyTree
 from cellax.core.kinds import Param
-from cellax.core.nodes import holdings, join
+from cellax.core.nodes import join, references
 from cellax.core.protocol import source_of
-from cellax.core.types import PyTree
 from cellax.program.flops import counted_equations
 from cellax.program.primitives import all_equations
 from cellax.trees import paths
-from cellax.trees.calls import Place
-from cellax.trees.lineage import lineage_of, living_ancestor
+from cellax.trees.ancestors import ancestors_of, living_ancestor
+from cellax.trees.calls import CallStack
 from cellax.trees.module import Module
 
 _HEADER = ("Path", "Class", "Parameters", "Bytes", "FLOPs")
@@ -27,14 +27,14 @@ def summary(program: ClosedJaxpr, variables: Mapping[str, PyTree]) -> str:
     for name, root in roots:
         above: list[tuple[str, object]] = []
         for path, node, _ in paths.walk(root, path=name if len(roots) > 1 else ""):
-            if isinstance(node, Module) and (token := lineage_of(node)[-1][0]) not in rows:
+            if isinstance(node, Module) and (token := ancestors_of(node)[-1][0]) not in rows:
                 above = [*(x for x in above if _is_within(path, x[0])), (path, token)]
                 rows[token] = path, node, tuple(token for _, token in above)
 
     flops, total = collections.Counter[object](), 0
     for eqn, around, count in counted_equations(program):
-        calls = functools.reduce(Place.at, (*around, eqn), Place()).calls
-        tokens = (token for call in reversed(calls) for token, _ in reversed(call.lineage))
+        calls = functools.reduce(CallStack.at, (*around, eqn), CallStack()).calls
+        tokens = (token for call in reversed(calls) for token, _ in reversed(call.ancestors))
         if row := next(filter(None, map(rows.get, tokens)), None):
             flops.update(dict.fromkeys(row[2], count))
         total += count
@@ -59,13 +59,13 @@ def _modules_among(variables: Mapping[str, PyTree]) -> Iterator[tuple[str, Modul
             yield path, node
         elif id(node) not in seen:
             seen[id(node)] = node
-            pending.extend((join(path, name), x) for name, x in holdings(node))
+            pending.extend((join(path, name), x) for name, x in references(node))
 
 
 def _modules_that_ran(program: ClosedJaxpr) -> Iterator[tuple[str, Module]]:
-    calls = (call for eqn in all_equations(program.jaxpr) for call in Place().at(eqn).calls)
+    calls = (call for eqn in all_equations(program.jaxpr) for call in CallStack().at(eqn).calls)
     for call in dict.fromkeys(calls):
-        if isinstance(module := living_ancestor(call.lineage), Module):
+        if isinstance(module := living_ancestor(call.ancestors), Module):
             yield type(module).__name__, module
 
 

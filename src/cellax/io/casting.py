@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core.types import DType
+from cellax.base.types import DType
 
 
 def as_dtype(value: np.ndarray, dtype: DType) -> np.ndarray:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 import jax
 import numpy as np
 
-from cellax.core import numerics
+from cellax.base import numerics
 from cellax.io.format import Encoding
 
 Rename = Callable[[str], str | None]

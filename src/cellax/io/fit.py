@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import DType
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.types import DType
-from cellax.core.warning import warn
 from cellax.io.casting import as_dtype
 from cellax.io.sources import Part, Source, read_each
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics
-from cellax.core.types import DType
+from cellax.base import numerics
+from cellax.base.types import DType
 
 VERSION = 1
 VERSION_KEY, DTYPES_KEY, METADATA_KEY = "cellax.format", "cellax.dtypes", "cellax.metadata"
@@ -75,9 +75,9 @@ class Encoding:
             return f"has the unsupported dtype {self.code}; upgrade cellax, or convert it"
         if self.note is None:
             return None
-        if (noted := _noted(self.note)) is None:
+        if (annotated := _noted(self.note)) is None:
             return f"has the unknown dtype '{self.note}': the file is damaged, or needs a newer JAX"
-        if (self.code, self.shape[-1:]) != (noted.code, noted.last_axis):
+        if (self.code, self.shape[-1:]) != (annotated.code, annotated.last_axis):
             return f"is damaged: {self.code}{list(self.shape)} cannot hold '{self.note}'"
         return None
 
@@ -87,8 +87,8 @@ class Encoding:
 
     @property
     def value_dtype(self) -> Any:
-        noted = _noted(self.note) if self.note else None
-        return DTYPES[self.code] if noted is None else noted.dtype
+        annotated = _noted(self.note) if self.note else None
+        return DTYPES[self.code] if annotated is None else annotated.dtype
 
     def decode(self, stored: np.ndarray) -> Any:
         if self.note and self.note.startswith(_KEY):

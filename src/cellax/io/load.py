@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.core import placement, refs
+from cellax.arguments.checks import check_flag
+from cellax.arguments.files import check_convert, check_rename, local_path
+from cellax.base import placement
+from cellax.base.types import PyTree
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_flag
 from cellax.core.kinds import Rng
 from cellax.core.pending import is_pending
 from cellax.core.protocol import ref_of, source_of
-from cellax.core.types import PyTree
 from cellax.core.view import View
-from cellax.io.arguments import check_convert, check_rename, local_path
 from cellax.io.casting import as_dtype
 from cellax.io.convert import Convert, Rename, new_names
 from cellax.io.fit import broken_ties, misfits, warn_of_overflow
@@ -161,7 +162,7 @@ def _put(cell: Cell, value: np.ndarray | jax.Array) -> None:
     if is_pending(ref) and source_of(cell) is cell and isinstance(value, np.ndarray):
         # Nobody else holds the buffer, so on a CPU it becomes the cell's, with no copy to compile.
         with placement.keeping(value.dtype):
-            refs.adopt([ref], [placement.place(value, ref.sharding)], is_loading=True)
+            refs.adopt([ref], [placement.put(value, ref.sharding)], is_loading=True)
     else:
         put_all({cell: value})  # type: ignore[dict-item]
     refs.held(ref).block_until_ready()

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics
+from cellax.arguments.files import local_path
+from cellax.base import numerics
 from cellax.core.cell import Cell
-from cellax.io.arguments import local_path
 from cellax.io.format import METADATA_KEY
 from cellax.io.reading import damaged, open_files
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors
 
-from cellax.io.arguments import check_regular
+from cellax.arguments.files import check_regular
 from cellax.io.casting import cast_into
 from cellax.io.format import DTYPES, DTYPES_KEY, VERSION, VERSION_KEY, Encoding
 

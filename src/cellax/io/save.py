@@ -14,12 +14,13 @@ from typing import BinaryIO
 import jax
 import numpy as np
 
-from cellax.core import numerics, refs
+from cellax.arguments.checks import check_flag
+from cellax.arguments.files import check_convert, check_regular, check_rename, local_path
+from cellax.base import numerics
+from cellax.base.types import PyTree
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_flag
 from cellax.core.protocol import describe, ref_of, stack_depths, traits
-from cellax.core.types import PyTree
-from cellax.io.arguments import check_convert, check_regular, check_rename, local_path
 from cellax.io.convert import Conversion, Convert, Rename, check_distinct, new_names
 from cellax.io.format import DTYPES, DTYPES_KEY, METADATA_KEY, VERSION, VERSION_KEY, Encoding
 from cellax.io.metadata import metadata_text

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from cellax.core import numerics
-from cellax.core.types import DType, Shape
+from cellax.base import numerics
+from cellax.base.types import DType, Shape
 from cellax.io.casting import cast_into
 from cellax.io.convert import Conversion, Convert, check_distinct
 from cellax.io.format import DTYPES, Encoding

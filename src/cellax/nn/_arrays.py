@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from cellax.base.types import DType, Shape
 from cellax.core.kinds import Param
-from cellax.core.types import DType, Shape
 
 Initializer = Callable[[jax.Array, Shape, DTypeLike], jax.Array]
 

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from cellax.core.kinds import Param, Rng
-from cellax.core.types import Shape
-from cellax.nn._arrays import affine, uniform_within, value_of, widened
-from cellax.nn._checks import (
+from cellax.arguments.layers import (
     as_array,
     broadcasts_to,
     check_divides,
     check_dtype,
+    check_python_bool,
     check_rng,
     check_sizes,
-    check_static,
     with_features,
 )
+from cellax.base.types import Shape
+from cellax.core.kinds import Param, Rng
+from cellax.nn._arrays import affine, uniform_within, value_of, widened
 from cellax.nn._linear import Linear
 from cellax.trees.module import Module
 
@@ -64,7 +64,7 @@ class MultiheadAttention(Module):
         mask: ArrayLike | None = None,
         causal: bool = False,
     ) -> jax.Array:
-        check_static(self, "causal", causal)
+        check_python_bool(self, "causal", causal)
         x = self._sequence("x", x)
         source = x if context is None else self._sequence("context", context)
         if not broadcasts_to(source.shape[:-2], x.shape[:-2]):

@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from cellax.core.kinds import Param, Rng
-from cellax.core.types import Shape
-from cellax.nn._arrays import plus_bias, uniform_within, value_of
-from cellax.nn._checks import (
+from cellax.arguments.layers import (
     check_bias,
     check_divides,
     check_dtype,
@@ -20,6 +17,9 @@ from cellax.nn._checks import (
     check_sizes,
     with_features,
 )
+from cellax.base.types import Shape
+from cellax.core.kinds import Param, Rng
+from cellax.nn._arrays import plus_bias, uniform_within, value_of
 from cellax.nn._windows import Padding, check_fits, least_input, per_axis, window_sizes
 from cellax.trees.module import Module
 

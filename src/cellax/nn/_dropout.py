@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cellax.arguments.layers import as_array, check_python_bool, check_range, check_rng
 from cellax.core.kinds import Rng
-from cellax.nn._checks import as_array, check_range, check_rng, check_static
 from cellax.trees.module import Module
 
 
@@ -25,7 +25,7 @@ class Dropout(Module):
         self.rng = rng
 
     def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
-        check_static(self, "train", train)
+        check_python_bool(self, "train", train)
         x = as_array("x", x)
         if not train or self._rate == 0:
             return x

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from cellax.core.checks import check_flag
-from cellax.core.kinds import Param, State
-from cellax.core.types import DType
-from cellax.nn._arrays import along_features, at_least_float32, widened
-from cellax.nn._checks import (
+from cellax.arguments.checks import check_flag
+from cellax.arguments.layers import (
     as_array,
     broadcasts_to,
     check_bias,
     check_divides,
     check_dtype,
+    check_python_bool,
     check_range,
     check_sizes,
-    check_static,
     is_integer,
     with_features,
 )
+from cellax.base.types import DType
+from cellax.core.kinds import Param, State
+from cellax.nn._arrays import along_features, at_least_float32, widened
 from cellax.nn._windows import spatial_shape
 from cellax.trees.module import Module
 
@@ -183,7 +183,7 @@ class BatchNorm(_Norm):
         self.num_batches_tracked = State(0, merge="mean")
 
     def __call__(self, x: ArrayLike, *, train: bool, mask: ArrayLike | None = None) -> jax.Array:
-        check_static(self, "train", train)
+        check_python_bool(self, "train", train)
         x, dtype = self._widened(x)
         counted = None if mask is None else _counted_rows(mask, x)
         x = _only(counted, x)

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from cellax.core.types import Shape
+from cellax.arguments.layers import as_array
+from cellax.base.types import Shape
 from cellax.nn._arrays import widened
-from cellax.nn._checks import as_array
 from cellax.nn._windows import Padding, check_fits, least_input, per_axis, window_sizes
 
 _MOST_SLICES = 27  # Beyond this, a slice for each entry of a window takes too long to compile.

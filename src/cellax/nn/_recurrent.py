@@ -4,9 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from cellax.core.kinds import Param, Rng
-from cellax.nn._arrays import affine, uniform_within, value_of
-from cellax.nn._checks import (
+from cellax.arguments.layers import (
     as_array,
     check_bias,
     check_dtype,
@@ -14,6 +12,8 @@ from cellax.nn._checks import (
     check_sizes,
     with_features,
 )
+from cellax.core.kinds import Param, Rng
+from cellax.nn._arrays import affine, uniform_within, value_of
 from cellax.trees.module import Module
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from cellax.core.types import Shape
-from cellax.nn._checks import is_integer
+from cellax.arguments.layers import is_integer
+from cellax.base.types import Shape
 
 Padding = tuple[tuple[int, int], ...]  # Before and after each spatial axis.
 

@@ -261,7 +261,7 @@ def text_tells_all(lowered: Any) -> bool:
     return not (has_callbacks(lowered) or lowered._lowering.const_args)
 
 
-def inner_places(traced: jax.stages.Traced, lowered: Any) -> tuple[Hashable, ...]:
+def inner_shardings(traced: jax.stages.Traced, lowered: Any) -> tuple[Hashable, ...]:
     """The shardings and memory kinds that a program's own operations ask for."""
     shardings = lowered._lowering.compile_args["intermediate_shardings"]
     return *shardings, *pxla.jaxpr_transfer_mem_kinds(traced.jaxpr.jaxpr)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from cellax.core.types import Arrays
+from cellax.base.types import Arrays
 from cellax.private_jax import internals
 from cellax.program.primitives import lookup, opened
 from cellax.program.rules import Box, Values

@@ -9,10 +9,10 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from cellax.core.cell import CUSTOM_RULE_REMEDY, Cell
-from cellax.core.nodes import holdings
+from cellax.core.nodes import references
 from cellax.core.opaque import Opaque, hides_arrays
 from cellax.core.protocol import describe
-from cellax.core.refs import Use, makes_a_cell, mark_of
+from cellax.core.refs import Use, annotated_use, makes_a_cell
 from cellax.private_jax import internals
 from cellax.program.primitives import Role, all_equations, is_ref, lookup, touches_refs
 
@@ -47,7 +47,7 @@ def _visit(jaxpr: Jaxpr, known: dict[Var, _Tracked]) -> bool:
         if primitive.role is Role.NEW_REF:
             known[eqn.outvars[0]] = _Tracked(eqn if makes_a_cell(eqn) else None)
         elif primitive.role is Role.ACCESS:
-            mark = mark_of(eqn)
+            mark = annotated_use(eqn)
             for tracked in handed.values():
                 tracked.use |= primitive.use if mark is None else mark
         elif bodies := primitive.bodies(eqn):
@@ -101,5 +101,5 @@ def _opaque_arguments(holder: Any, depth: int) -> list[Opaque]:
     if isinstance(holder, jax.tree_util.PyTreeDef):
         arguments = holder.unflatten([None] * holder.num_leaves)
         return [x for x in jax.tree.leaves(arguments, hides_arrays) if isinstance(x, Opaque)]
-    held = holdings(holder) if depth else []
+    held = references(holder) if depth else []
     return [given for _, part in held for given in _opaque_arguments(part, depth - 1)]

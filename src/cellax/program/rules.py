@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from cellax.core.types import Arrays
+from cellax.base.types import Arrays
 from cellax.private_jax import internals
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import PyTree, PyTreeDef
 from cellax.core.opaque import Opaque, hides_arrays
-from cellax.core.types import PyTree, PyTreeDef
 
 _HOLE = object()
 

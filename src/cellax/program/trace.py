@@ -10,16 +10,16 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr
 
+from cellax.base.numerics import is_array, is_traced
+from cellax.base.types import Args, Arrays, Aval, Kwargs, PyTree
+from cellax.base.warning import PACKAGE_FOLDER
 from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.numerics import is_array, is_traced
 from cellax.core.protocol import cell_of, describe, stand_in, traits
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.refs import Use
-from cellax.core.types import Args, Arrays, Aval, Kwargs, PyTree
-from cellax.core.warning import PACKAGE_FOLDER
 from cellax.private_jax import internals
-from cellax.private_jax.checks import verify
+from cellax.private_jax.verify import verify
 from cellax.program.discharge import discharge
 from cellax.program.effects import uses_of
 from cellax.program.hints import hinting

@@ -8,17 +8,18 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, refs, scope
+from cellax.base import numerics
+from cellax.base.types import Args, Kwargs, PyTree
+from cellax.core import refs, scope
 from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.protocol import cell_of, invalidate
-from cellax.core.types import Args, Kwargs, PyTree
 from cellax.private_jax import internals
 from cellax.program.skeleton import is_numeric, split
 
 R = TypeVar("R")
 
 
-class Attempt(NamedTuple):
+class Uncommitted(NamedTuple):
     """A call that has returned, and whose writes have not landed."""
 
     result: PyTree
@@ -38,12 +39,12 @@ def runs_as_python() -> bool:
     return internals.jit_is_disabled() and internals.has_values()
 
 
-def attempt(
+def call_in_journal(
     fn: Callable[[], PyTree],
     first: Iterable[tuple[jax.Ref, jax.Array]] = (),
     *,
     ends_new_cells: bool = True,
-) -> Attempt:
+) -> Uncommitted:
     """Calls `fn`, in which some refs have `first` values. Raises `NeedsTrace` where it must."""
     with Journal(first).opened() as journal:
         result = fn()
@@ -55,14 +56,14 @@ def attempt(
         elif (outer := scope.current.journal) is not None:
             outer.note_new(ref, journal.values[id(ref)], has_gradient=True)
     written = (ref for i, ref in journal.accessed.items() if i in journal.written_ids)
-    return Attempt(result, journal, [ref for ref in written if cell_of(ref) is not None])
+    return Uncommitted(result, journal, [ref for ref in written if cell_of(ref) is not None])
 
 
-def try_as_python(fn: Callable[[], PyTree], *, ends_new_cells: bool = True) -> Attempt | None:
+def try_as_python(fn: Callable[[], PyTree], *, ends_new_cells: bool = True) -> Uncommitted | None:
     """None if the caller has to trace. Then no cell has changed."""
     if runs_as_python():
         with contextlib.suppress(NeedsTrace):
-            return attempt(fn, ends_new_cells=ends_new_cells)
+            return call_in_journal(fn, ends_new_cells=ends_new_cells)
     return None
 
 

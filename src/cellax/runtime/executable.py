@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
+from cellax.base.locks import call_locked, exhaust, lock
+from cellax.base.types import Arrays
 from cellax.core import pending, refs
-from cellax.core.locks import call_locked, exhaust, lock
 from cellax.core.protocol import describe
-from cellax.core.types import Arrays
 from cellax.private_jax import internals
 from cellax.program.trace import Program
 from cellax.runtime.lowering import Calls, Lowering, consts_of, output_order

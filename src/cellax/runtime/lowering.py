@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from cellax.core import numerics, refs
-from cellax.core.types import Arrays, Aval
+from cellax.base import numerics
+from cellax.base.types import Arrays, Aval
+from cellax.core import refs
 from cellax.private_jax import internals
 from cellax.private_jax.direct_call import DirectCall
 from cellax.program.discharge import discharge
 from cellax.program.effects import refuse_cells_in_callbacks
 from cellax.program.trace import Program
-from cellax.runtime.attempt import options_for
 from cellax.runtime.cache import ProgramCache
+from cellax.runtime.compiler_options import options_for
 
 
 class Calls(NamedTuple):
@@ -137,7 +138,7 @@ class Lowering:
             return Calls(self._jitted, None, internals.has_callbacks(lowered), lowered.compile())
         # The text has neither devices, nor weak types, nor what tells keys from their bits.
         types = tuple(traced.jaxpr.in_avals), tuple(traced.jaxpr.out_avals)
-        places = self._shardings, internals.inner_places(traced, lowered)
+        places = self._shardings, internals.inner_shardings(traced, lowered)
         settings = internals.call_settings(), internals.compiler_options(lowered)
         return _shared.get(lowered, (places, types, settings), self._compile_anew)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 
+from cellax.base.types import Arrays, PyTree
 from cellax.core import refs
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, PyTree
 from cellax.program.fingerprint import fingerprint
 from cellax.program.trace import Program, trace_call, types_of
 from cellax.runtime.cache import RecentCache

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs, scope
+from cellax.base import numerics
+from cellax.base.types import Arrays, PyTree
+from cellax.core import refs, scope
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, PyTree
 from cellax.private_jax import internals
-from cellax.program.marks import called_from_here
+from cellax.program.annotations import called_from_here
 from cellax.program.trace import trace_call
 from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.executable import Executable
@@ -50,7 +51,7 @@ def _read_run_write(
     # The marks tell an enclosing boundary what these whole reads and writes amount to.
     values = []
     for ref, use in zip(state, uses, strict=True):
-        with refs.marked(use & ~Use.CHANGE):
+        with refs.annotated_as(use & ~Use.CHANGE):
             values.append(refs.load(ref))
     with called_from_here():
         out, new = pure(values, list(arrays))
@@ -59,7 +60,7 @@ def _read_run_write(
         refs.store_all([ref for ref, _ in changed], new)
     else:
         for (ref, use), value in zip(changed, new, strict=True):
-            with refs.marked(use & Use.CHANGE):
+            with refs.annotated_as(use & Use.CHANGE):
                 refs.store(ref, value)
     return out
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from cellax.core.numerics import type_text
+from cellax.base.numerics import type_text
+from cellax.base.types import Args, Kwargs
 from cellax.core.opaque import Opaque, is_opaque
-from cellax.core.types import Args, Kwargs
 from cellax.private_jax.internals import call_settings
 from cellax.program.skeleton import is_numeric
 

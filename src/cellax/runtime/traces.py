@@ -3,19 +3,26 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from cellax.core import numerics, scope
-from cellax.core.types import Arrays, PyTree
+from cellax.base import numerics
+from cellax.base.types import Arrays, PyTree
+from cellax.core import scope
 from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
 from cellax.program.trace import Program
-from cellax.runtime.attempt import Fit
 from cellax.runtime.executable import Executable
 from cellax.runtime.lowering import jit_on_buffers
 from cellax.runtime.run import Pure, run
+
+
+class Fit(NamedTuple):
+    """What a memory budget chose for a step."""
+
+    temp_bytes: int
+    description: str
 
 
 class CachedTrace:

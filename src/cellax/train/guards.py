@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cellax.core import numerics
-from cellax.core.checks import (
+from cellax.arguments.checks import (
     check_callback,
     check_flag,
     check_function,
     check_number,
     check_transformation,
 )
-from cellax.core.types import Kwargs
-from cellax.core.warning import warn
+from cellax.base import numerics
+from cellax.base.types import Kwargs
+from cellax.base.warning import warn
 from cellax.runtime.run import run_compiled
 
 

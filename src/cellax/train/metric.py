@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, placement, refs
+from cellax.arguments.checks import check_array, check_flag, check_live
+from cellax.base import numerics, placement
+from cellax.base.messages import refuse
+from cellax.base.types import PyTree
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_array, check_flag, check_live, refuse
 from cellax.core.kinds import State
 from cellax.core.protocol import describe, ref_of, stack_depths, traits
-from cellax.core.types import PyTree
 from cellax.private_jax import internals
-from cellax.transforms.jit import jit
+from cellax.transforms.jit.jit import jit
 from cellax.trees.module import Module
 from cellax.trees.paths import cells, member_path
 from cellax.trees.shard import beside
@@ -80,10 +82,10 @@ class Metric(Module):
         part = _reduced(x, counted, tally.reduce, tally.dtype)
         with refs.locked([ref := ref_of(tally)]):
             if refs.is_direct(ref):
-                part = placement.place(part, placement.everywhere(tally.sharding))
-            with refs.marked(refs.Use.NONE):
+                part = placement.put(part, placement.everywhere(tally.sharding))
+            with refs.annotated_as(refs.Use.NONE):
                 old = tally.get()
-            with refs.marked(refs.Use.ADD):
+            with refs.annotated_as(refs.Use.ADD):
                 tally.set(_combined(old, part, tally.reduce))
 
 
@@ -156,7 +158,7 @@ def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, float]:
     fetched: dict[Tally, np.ndarray] = {}
     for (everywhere, dtype), group in by_devices.items():
         with jax.set_mesh(getattr(everywhere, "mesh", None)), placement.keeping(dtype):
-            flat = np.asarray(placement.place(_take(group, bool(reset)), everywhere), float)
+            flat = np.asarray(placement.put(_take(group, bool(reset)), everywhere), float)
         ends = np.cumsum([tally.size for tally in group])
         fetched.update(zip(group, np.split(flat, ends[:-1]), strict=True))
     return dict(pair for at, tally in tallies.items() for pair in _named(at, tally, fetched[tally]))

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cellax.arguments.checks import check_array, check_flag, check_integers, check_number
+from cellax.base.messages import shown
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.checks import check_array, check_flag, check_integers, check_number, shown
 from cellax.core.kinds import State
-from cellax.core.warning import warn
 from cellax.train.statistics import Batch
-from cellax.transforms.jit import jit
+from cellax.transforms.jit.jit import jit
 from cellax.trees.module import Module
 
 _AVERAGES = {"meanstd": ("mean", "var"), "perc": ("low", "high"), "none": ()}

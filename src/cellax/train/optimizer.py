@@ -8,23 +8,23 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cellax.core import numerics
+from cellax.arguments.checks import check_count, check_flag, check_function, check_transformation
+from cellax.base import numerics
+from cellax.base.numerics import widened
+from cellax.base.types import Args, Kwargs, PyTree
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.checks import check_count, check_flag, check_function, check_transformation
 from cellax.core.kinds import Param, State
 from cellax.core.nodes import KINDS, LEAF
-from cellax.core.numerics import widened
 from cellax.core.opaque import is_opaque
 from cellax.core.protocol import conform, describe, stops_gradient, type_of
-from cellax.core.types import Args, Kwargs, PyTree
-from cellax.core.warning import warn
 from cellax.program.trace import name_of
 from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.metric import Metric
 from cellax.train.unstacking import apart, layout_of, together
-from cellax.transforms.atomic import atomic
+from cellax.transforms.atomic.atomic import atomic
 from cellax.transforms.autodiff.grad import of_params, trainable
 from cellax.trees.frozen import thaw
 from cellax.trees.module import Module
@@ -52,7 +52,7 @@ class Optimizer(Module):
     """
 
     _cx_unviewed = ("_params",)
-    _cx_unlabelled = ("minimize", "_minimize")
+    _cx_unannotated = ("minimize", "_minimize")
     _cx_phase = "optimiser"
     grad_norm: Metric | None = None
     update_norm: Metric | None = None
@@ -106,7 +106,7 @@ class Optimizer(Module):
     def _cx_sources(self) -> list[Cell]:
         return list(self._params.values())
 
-    def _cx_restart(self) -> None:
+    def _cx_reinitialize(self) -> None:
         self._reset()
 
     def _cx_parts(self) -> dict[str, Any]:

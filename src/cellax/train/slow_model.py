@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs
+from cellax.arguments.checks import no_cells_in
+from cellax.base import numerics
+from cellax.base.types import PyTree
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import no_cells_in
 from cellax.core.kinds import Rng, State
 from cellax.core.protocol import (
     give_name,
@@ -21,11 +23,10 @@ from cellax.core.protocol import (
     stack_depths,
     traits,
 )
-from cellax.core.types import PyTree
 from cellax.core.view import Narrowed, Viewed
 from cellax.program.skeleton import is_numeric
 from cellax.train.metric import Metric, Tally
-from cellax.transforms.jit import jit
+from cellax.transforms.jit.jit import jit
 from cellax.trees import paths
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
@@ -115,13 +116,13 @@ class SlowModel(Module):
             new = like(kept, source.get())
             if numerics.is_inexact(kept.dtype) and (callable(self._cx_rate) or rate < 1):
                 new = (_by_schedule if callable(self._cx_rate) else _towards)(kept.get(), new, rate)
-            with refs.marked(refs.Use.COPY):
+            with refs.annotated_as(refs.Use.COPY):
                 kept.set(new)
 
     def _cx_sources(self) -> list[Cell]:
         return [source for source, _ in self._cx_pairs]
 
-    def _cx_restart(self) -> None:
+    def _cx_reinitialize(self) -> None:
         for source, kept in self._cx_pairs:
             kept.set(like(kept, source.get()))
 

@@ -6,12 +6,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
-from cellax.core import numerics, placement, scope
+from cellax.arguments.checks import check_function, check_live
+from cellax.base import numerics, placement
+from cellax.base.types import Args, Kwargs, PyTree
+from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.checks import check_function, check_live
 from cellax.core.protocol import cell_of, conform, describe, ref_of
 from cellax.core.refs import SharedWriteError
-from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.trace import trace_call
 from cellax.transforms.transformed import Transformed
 from cellax.trees.paths import cells

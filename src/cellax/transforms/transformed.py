@@ -4,9 +4,9 @@ import types
 from collections.abc import Callable
 from typing import Any, Self
 
-from cellax.core.checks import check_function
+from cellax.arguments.checks import check_function
 from cellax.core.opaque import Composite
-from cellax.trees.calls import takes_a_label, with_label
+from cellax.trees.calls import annotating_calls, should_annotate
 from cellax.trees.module import Module
 
 
@@ -24,8 +24,8 @@ class Transformed(Composite):
         # The label goes inside, where a cached call does not pay for it.
         if isinstance(self._fn, Transformed):
             self._fn.__set_name__(owner, name)
-        elif issubclass(owner, Module) and takes_a_label(name, self._fn):
-            self._fn = with_label(self._fn)
+        elif issubclass(owner, Module) and should_annotate(name, self._fn):
+            self._fn = annotating_calls(self._fn)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]

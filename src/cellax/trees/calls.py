@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Self
 
 from jax.extend.core import JaxprEqn
 
+from cellax.base.annotate import annotated, annotations_of, wrappers
 from cellax.core.cell import Cell
-from cellax.core.labels import labelled, labels_of, wrappers
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite
 from cellax.private_jax.internals import is_eager
-from cellax.trees.lineage import Lineage, lineage_of
+from cellax.trees.ancestors import Ancestors, ancestors_of
 
 Parts = tuple[str | None, ...]  # Those of a path, with None for the index of a stack's member.
 
@@ -26,27 +26,27 @@ class Call:
     trace may serve another."""
 
     cls: type
-    lineage: Lineage
+    ancestors: Ancestors
     inner: Mapping[object, Parts]  # The first path of each module in it, by its token.
 
     def find(self, other: "Call") -> tuple[Parts, list[object]] | None:
         """The path of `other`, or of what it is a copy of, and the rows that the copies took."""
-        for i, (token, _) in reversed(list(enumerate(other.lineage))):
+        for i, (token, _) in reversed(list(enumerate(other.ancestors))):
             if token in self.inner:
-                return self.inner[token], [r for _, r in other.lineage[i + 1 :] if r is not None]
+                return self.inner[token], [r for _, r in other.ancestors[i + 1 :] if r is not None]
         return None
 
 
-class Place(NamedTuple):
+class CallStack(NamedTuple):
     """The methods that were running as an equation was traced.
 
-    A walker starts with `Place()`, and enters an equation's programs with `place.at(eqn)`.
+    A walker starts with `CallStack()`, and enters an equation's programs with `place.at(eqn)`.
     """
 
     calls: tuple[Call, ...] = ()
 
     def at(self, eqn: JaxprEqn) -> Self:
-        return type(self)((*self.calls, *(x for x in labels_of(eqn) if isinstance(x, Call))))
+        return type(self)((*self.calls, *(x for x in annotations_of(eqn) if isinstance(x, Call))))
 
     @property
     def cls(self) -> type | None:
@@ -97,7 +97,7 @@ def outermost_module() -> Composite | None:
     return _running.modules[0][0] if _running.modules else None
 
 
-def takes_a_label(name: str, value: object) -> bool:
+def should_annotate(name: str, value: object) -> bool:
     """Whether an attribute of a class is a method that may compute something."""
     if not isinstance(value, types.FunctionType) or inspect.isgeneratorfunction(value):
         return False
@@ -105,7 +105,7 @@ def takes_a_label(name: str, value: object) -> bool:
     return not (is_special or inspect.iscoroutinefunction(value))
 
 
-def with_label(method: Callable[..., Any]) -> Callable[..., Any]:
+def annotating_calls(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def labelling(*args: Any, **kwargs: Any) -> Any:
         if is_eager() or not args or not _is_built(module := args[0]):
@@ -113,10 +113,10 @@ def with_label(method: Callable[..., Any]) -> Callable[..., Any]:
         outer = _running.modules
         if outer and outer[-1][0] is module:
             return method(*args, **kwargs)
-        call = Call(type(module), lineage_of(module), _modules_in(module))
+        call = Call(type(module), ancestors_of(module), _modules_in(module))
         _running.modules = (*outer, (module, call))
         try:
-            with labelled(_name(call, [caller for _, caller in outer]), call):
+            with annotated(call, _name(call, [caller for _, caller in outer])):
                 return method(*args, **kwargs)
         finally:
             _running.modules = outer
@@ -146,7 +146,7 @@ def _modules_in(module: Composite) -> Mapping[object, Parts]:
                 continue
             seen[id(node)] = node
             if isinstance(node, Composite):
-                found[lineage_of(node)[-1][0]] = path
+                found[ancestors_of(node)[-1][0]] = path
                 path = (*path, None) if node._cx_has_members else path
             children = reversed(branches(node) or ())
             pending.extend(((*path, name) if name else path, child) for name, child in children)

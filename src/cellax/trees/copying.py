@@ -3,14 +3,14 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import PyTree
 from cellax.core.nodes import COMPOSITE, Parts, join, kind_of
 from cellax.core.opaque import Composite
 from cellax.core.protocol import describe
 from cellax.core.reach import reachable_cells
-from cellax.core.types import PyTree
 from cellax.core.view import View
-from cellax.trees.lineage import note_copy
+from cellax.trees.ancestors import record_copy
 
 
 def rebuild(tree: PyTree, new_leaf: Callable[[str, Any], Any]) -> PyTree:
@@ -75,7 +75,7 @@ class Copier:
     def _copy_composite(self, node: Composite, path: str) -> Composite:
         # Made before its attributes, for a bound method among them leads back here.
         twin = self.twins[id(node)] = Composite.__new__(type(node))
-        note_copy(node, twin, self.rows)
+        record_copy(node, twin, self.rows)
         if self.snapshot or hasattr(node, "_cx_snapshot"):
             object.__setattr__(twin, "_cx_snapshot", ())
         self.depth += 1

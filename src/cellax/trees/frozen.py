@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from cellax.base.types import PyTree
 from cellax.core.nodes import DICT, KINDS, SEQUENCE, kind_of
 from cellax.core.opaque import is_opaque
-from cellax.core.types import PyTree
 
 WHY_FROZEN = (
     "A module is frozen once __init__ returns, since a compiled step would not see the change. "

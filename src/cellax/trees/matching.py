@@ -4,14 +4,14 @@ import types
 from collections.abc import Set
 from typing import Any, NoReturn
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.numerics import type_text
+from cellax.base.types import PyTree
 from cellax.core.cell import Cell
-from cellax.core.nodes import LEAF, holdings, join, kind_of
-from cellax.core.numerics import type_text
+from cellax.core.nodes import LEAF, join, kind_of, references
 from cellax.core.opaque import Composite
 from cellax.core.protocol import traits
 from cellax.core.reach import reachable_cells
-from cellax.core.types import PyTree
 
 _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
 
@@ -46,13 +46,13 @@ class Match:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
                 self._refuse(path, a, b)
             self._compare_parts(a, b, path)
-        elif isinstance(a, _COMPARED_BY_PARTS) or (holdings(a) and not isinstance(a, Set)):
+        elif isinstance(a, _COMPARED_BY_PARTS) or (references(a) and not isinstance(a, Set)):
             self._compare_parts(a, b, path)
         elif a != b and (a == a or b == b):  # NaN matches NaN.
             self._refuse(path, a, b)
 
     def _compare_parts(self, a: Any, b: Any, path: str) -> None:
-        ours, theirs = holdings(a), holdings(b)
+        ours, theirs = references(a), references(b)
         if isinstance(a, Composite):
             ours, theirs = (sorted(parts, key=lambda part: part[0]) for parts in (ours, theirs))
         names, other_names = ([name for name, _ in parts] for parts in (ours, theirs))

@@ -5,16 +5,16 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from cellax.base.display import rendered
+from cellax.base.numerics import is_array, type_text
+from cellax.base.types import PyTree
 from cellax.core.cell import Cell
-from cellax.core.display import rendered
 from cellax.core.kinds import Param
 from cellax.core.nodes import join
-from cellax.core.numerics import is_array, type_text
 from cellax.core.opaque import Composite, attributes
 from cellax.core.protocol import give_name
-from cellax.core.types import PyTree
 from cellax.trees import paths
-from cellax.trees.calls import takes_a_label, with_label
+from cellax.trees.calls import annotating_calls, should_annotate
 from cellax.trees.copying import refuse_originals
 from cellax.trees.frozen import WHY_FROZEN, freeze
 from cellax.trees.paths import cells
@@ -54,7 +54,7 @@ class Module(Composite, metaclass=_Freezing):
 
     __slots__ = ("_cx_frozen",)
     _cx_frozen: bool
-    _cx_unlabelled: ClassVar[tuple[str, ...]] = ()  # Methods whose work is not the module's own.
+    _cx_unannotated: ClassVar[tuple[str, ...]] = ()  # Methods whose work is not the module's own.
     _cx_phase: ClassVar[str] = "forward"  # What `explain` calls the work of its methods.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -63,8 +63,8 @@ class Module(Composite, metaclass=_Freezing):
         if cls.__repr__ is Module.__repr__:
             cls.__repr__ = Module.__repr__  # type: ignore[method-assign]
         for name, value in list(vars(cls).items()):
-            if takes_a_label(name, value) and name not in cls._cx_unlabelled:
-                setattr(cls, name, with_label(value))
+            if should_annotate(name, value) and name not in cls._cx_unannotated:
+                setattr(cls, name, annotating_calls(value))
 
     def __init__(self) -> None:
         pass  # Without this, `object` would accept any arguments, for we define `__new__`.

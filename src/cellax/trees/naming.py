@@ -7,10 +7,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core.cell import Cell
 from cellax.core.nodes import join, variables_of
 from cellax.core.protocol import source_of
-from cellax.core.types import Args, Kwargs, PyTree
 from cellax.trees.calls import outermost_module
 from cellax.trees.module import Module
 from cellax.trees.paths import leaves

@@ -5,13 +5,13 @@ import itertools
 import types
 from collections.abc import Iterator, Mapping
 
+from cellax.base.numerics import is_array
+from cellax.base.types import PyTree
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.nodes import LEAF, Parts, branches, holdings, join, kind_of
-from cellax.core.numerics import is_array
+from cellax.core.nodes import LEAF, Parts, branches, join, kind_of, references
 from cellax.core.opaque import Composite, hides_arrays
 from cellax.core.protocol import describe, source_of
-from cellax.core.types import PyTree
-from cellax.core.warning import warn
 from cellax.trees import paths
 
 # An attribute may be a whole data set, so the search is bounded: in the items of one container,
@@ -60,10 +60,10 @@ def _first_parts(node: object) -> Parts:
     if isinstance(node, Composite):
         return branches(node) or []
     if isinstance(node, dict):
-        return holdings(dict(itertools.islice(node.items(), _MOST_ITEMS)))
+        return references(dict(itertools.islice(node.items(), _MOST_ITEMS)))
     if isinstance(node, _SEQUENCES):
-        return holdings(list(itertools.islice(node, _MOST_ITEMS)))
-    return holdings(node)
+        return references(list(itertools.islice(node, _MOST_ITEMS)))
+    return references(node)
 
 
 def warn_of_plain_values(tree: PyTree, action: str) -> None:

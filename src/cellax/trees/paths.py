@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
+from cellax.arguments.checks import check_instance
+from cellax.base.messages import refuse
+from cellax.base.types import PyTree
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.checks import check_instance, refuse
 from cellax.core.nodes import Parts, branches, join
 from cellax.core.opaque import Composite
 from cellax.core.protocol import describe, source_of, stack_depths, views_in
 from cellax.core.rows import Rows
-from cellax.core.types import PyTree
 from cellax.core.view import View
-from cellax.core.warning import warn
 
 CellT = TypeVar("CellT", bound=Cell)
 

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
+from cellax.arguments.checks import check_callback, check_flag, check_instance, check_type
+from cellax.base.types import PyTree
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.checks import check_callback, check_flag, check_instance, check_type
 from cellax.core.kinds import Rng
-from cellax.core.nodes import Parts, branches, holdings, join
+from cellax.core.nodes import Parts, branches, join, references
 from cellax.core.opaque import Composite
 from cellax.core.protocol import describe, source_of
 from cellax.core.reach import reachable, reachable_cells
-from cellax.core.types import PyTree
-from cellax.core.warning import warn
 from cellax.trees import paths
 from cellax.trees.copying import Copier
 from cellax.trees.module import Module
-from cellax.trees.stack import Stack
+from cellax.trees.stack.stack import Stack
 
 T = TypeVar("T")
 Change = Callable[[Any], PyTree]
@@ -122,7 +122,7 @@ def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bo
                 yield path, node, True
         elif children is None or (isinstance(node, Composite) and not isinstance(node, Stack)):
             listed = {id(child) for _, child in children or ()}
-            unlisted = [held for _, held in holdings(node) if id(held) not in listed]
+            unlisted = [held for _, held in references(node) if id(held) not in listed]
             for _, cell in reachable_cells(unlisted, modules) if unlisted else ():
                 if cell in cells:
                     yield path, cell, False

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import Index
 from cellax.core.cell import Cell
 from cellax.core.protocol import describe
 from cellax.core.rows import Choice, Rows
-from cellax.core.types import Index
 
 
 def choice_of(index: Index, count: int) -> Choice:

@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, placement, refs
+from cellax.arguments.checks import check_live, no_cells_in
+from cellax.arguments.transforms import check_rules
+from cellax.base import numerics, placement
+from cellax.base.placement import Sharding
+from cellax.base.types import PyTree
+from cellax.base.warning import warn
+from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_callback, check_live, no_cells_in
 from cellax.core.opaque import Composite
-from cellax.core.placement import Sharding
 from cellax.core.protocol import describe, rebind, ref_of, stack_depths, traits, type_of
-from cellax.core.types import PyTree
-from cellax.core.warning import warn
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.omissions import warn_of_hidden_cells
@@ -23,14 +25,14 @@ from cellax.trees.paths import cells
 from cellax.trees.rows import refuse_rows
 
 T = TypeVar("T")
-Rule = Callable[[str, Cell], Sharding | jax.P]
+ShardingRule = Callable[[str, Cell], Sharding | jax.P]
 SlotRule = Callable[[str, Cell], Sharding | jax.P | None]
 
 
 _placed = weakref.WeakSet[Cell]()  # The cells that a rule has been asked about.
 
 
-def shard(tree: T, rule: Rule, *, slots: SlotRule | None = None) -> T:
+def shard(tree: T, rule: ShardingRule, *, slots: SlotRule | None = None) -> T:
     """Moves each cell, in place, to `rule(path, cell)`, and returns `tree`.
 
     The rule gives a `Sharding`, or a `PartitionSpec` on the mesh of `jax.set_mesh`. Optimiser
@@ -56,7 +58,7 @@ def beside(cell: Cell, value: ArrayLike) -> jax.Array:
     array = jnp.asarray(value)
     if not refs.is_direct(ref_of(cell)):
         return array
-    return placement.place(array, placement.following(cell.sharding, cell.shape, array.shape))
+    return placement.put(array, placement.following(cell.sharding, cell.shape, array.shape))
 
 
 def like(cell: Cell, value: jax.Array) -> jax.Array:
@@ -80,13 +82,7 @@ def check_eager(name: str) -> None:
         raise RuntimeError(f"{name} moves values, so call it outside every transform.")
 
 
-def check_rules(rule: object, slots: object) -> None:
-    check_callback("rule", rule, "path, cell", "PartitionSpec or Sharding")
-    if slots is not None:
-        check_callback("slots", slots, "path, cell", "PartitionSpec, Sharding or None")
-
-
-def plan(tree: PyTree, rule: Rule, slots: SlotRule | None) -> dict[Cell, Sharding]:
+def plan(tree: PyTree, rule: ShardingRule, slots: SlotRule | None) -> dict[Cell, Sharding]:
     """The new sharding of every cell, checked. Nothing has moved yet."""
     sources, found = dict(_followers(tree)), cells(tree)
     refuse_rows(found, "shard", "")
@@ -135,7 +131,7 @@ def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
     return max(n for n in range(len(a) + 1) if a[:n] == b[:n])
 
 
-def default_places(tree: PyTree, places: Mapping[Cell, Sharding]) -> dict[Cell, Sharding]:
+def default_shardings(tree: PyTree, places: Mapping[Cell, Sharding]) -> dict[Cell, Sharding]:
     """`places`, but with followers beside their parameters, as they are when built eagerly."""
     sources = dict(_followers(tree))
     own = {cell: place for cell, place in places.items() if cell not in sources}
@@ -194,6 +190,6 @@ def move(places: Mapping[Cell, Sharding]) -> None:
         # holds the old one must go.
         try:
             for cell, sharding in moving.items():
-                rebind(cell, placement.place(cell.get(), sharding))
+                rebind(cell, placement.put(cell.get(), sharding))
         finally:
             jax.clear_caches()

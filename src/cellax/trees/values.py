@@ -7,16 +7,18 @@ from typing import Any, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics, pending, refs
+from cellax.arguments.checks import check_array, check_instance, no_cells_in
+from cellax.base import numerics
+from cellax.base.messages import shown
+from cellax.base.numerics import type_text
+from cellax.base.types import PyTree
+from cellax.base.warning import warn
+from cellax.core import pending, refs
 from cellax.core.cell import Cell
-from cellax.core.checks import check_array, check_instance, no_cells_in, shown
-from cellax.core.numerics import type_text
 from cellax.core.opaque import stood_for
 from cellax.core.protocol import conform, describe, ref_of, source_of, type_of, with_part
 from cellax.core.rows import Rows
-from cellax.core.types import PyTree
 from cellax.core.view import View
-from cellax.core.warning import warn
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.copying import substitute

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from cellax.core import numerics
-from cellax.core.checks import check_callback, check_instance
+from cellax.arguments.checks import check_callback, check_instance
+from cellax.base import numerics
+from cellax.base.types import PyTree
 from cellax.core.kinds import Param, State
 from cellax.core.protocol import give_name, set_stack_depths, stack_depths
-from cellax.core.types import PyTree
 from cellax.trees import paths
 from cellax.trees.copying import rebuild
 from cellax.trees.paths import cell_paths
-from cellax.trees.stack import Stack
+from cellax.trees.stack.stack import Stack
 
 
 def wrap(pytree: PyTree, *, trainable: Callable[[str], bool] | None = None) -> PyTree:

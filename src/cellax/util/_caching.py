@@ -5,9 +5,9 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cellax.core.checks import check_function, check_hashable, check_type
-from cellax.core.labels import as_written
-from cellax.core.types import Args, Kwargs
+from cellax.arguments.checks import check_function, check_hashable, check_type
+from cellax.base.annotate import as_written
+from cellax.base.types import Args, Kwargs
 from cellax.private_jax.internals import trace_settings
 from cellax.util._keys import typed_key
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cellax.core.checks import check_function, check_type
+from cellax.arguments.checks import check_function, check_type
 
 F = TypeVar("F", bound=Callable[..., Any])
 

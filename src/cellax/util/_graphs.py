@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterable, Iterator, MutableSet
 from typing import Any, TypeVar
 
-from cellax.core.checks import check_hashable, check_iterable, refuse
+from cellax.arguments.checks import check_hashable, check_iterable
+from cellax.base.messages import refuse
 
 T = TypeVar("T", bound=Hashable)
 _DONE: Any = object()

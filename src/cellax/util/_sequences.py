@@ -5,15 +5,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, SupportsIndex, TypeVar
 
-from cellax.core.checks import (
+from cellax.arguments.checks import (
     check_function,
     check_integer,
     check_integers,
     check_iterable,
     check_number,
     check_type,
-    refuse,
 )
+from cellax.base.messages import refuse
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -5,8 +5,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from cellax.core.checks import checked_policy
-from cellax.core.types import Policy
+from cellax.arguments.transforms import checked_policy
+from cellax.base.types import Policy
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import trace_call
 from cellax.runtime.as_python import call_on_arrays, try_as_python

@@ -6,16 +6,16 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 
-from cellax.core import numerics
-from cellax.core.checks import check_count, check_flag, check_integers, no_cells_in
+from cellax.arguments.checks import check_count, check_flag, check_integers, no_cells_in
+from cellax.base import numerics
+from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
 from cellax.core.rows import Rows
-from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of
 from cellax.runtime.as_python import runs_as_python
-from cellax.transforms.autodiff.arguments import Arguments
+from cellax.transforms.autodiff.argnums import Arguments
 from cellax.transforms.autodiff.objective import Objective, RowsObjective
 from cellax.transforms.autodiff.python_objective import PythonObjective
 from cellax.transforms.transformed import Transformed

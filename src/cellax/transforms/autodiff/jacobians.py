@@ -5,17 +5,18 @@ from typing import Any, ParamSpec
 
 import jax
 
+from cellax.arguments.checks import check_flag, check_function, check_integers
+from cellax.base.messages import refuse, shown
+from cellax.base.numerics import is_inexact, is_traced
+from cellax.base.types import Args, Arrays, Kwargs, PyTree
 from cellax.core import scope
-from cellax.core.checks import check_flag, check_function, check_integers, refuse, shown
-from cellax.core.numerics import is_inexact, is_traced
-from cellax.core.types import Args, Arrays, Kwargs, PyTree
-from cellax.program.marks import Tangents, show
+from cellax.memory.rewrite import within_budget
+from cellax.program.annotations import Tangents, annotate_arrays
 from cellax.program.primitives import has_control_flow
 from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.autodiff.arguments import Arguments
-from cellax.transforms.recompute.rewrite import within_budget
+from cellax.transforms.autodiff.argnums import Arguments
 from cellax.transforms.transformed import Transformed
 
 P = ParamSpec("P")
@@ -184,7 +185,9 @@ def _derive(
 
 
 def _as_derivative(tree: PyTree) -> PyTree:
-    show(Tangents(), [x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x.dtype)])
+    annotate_arrays(
+        Tangents(), [x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x.dtype)]
+    )
     return tree
 
 

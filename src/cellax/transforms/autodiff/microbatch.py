@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core.numerics import type_text
-from cellax.core.types import Arrays, Aval
+from cellax.base.numerics import type_text
+from cellax.base.types import Arrays, Aval
 from cellax.private_jax.internals import jit_is_disabled
 from cellax.program.discharge import discharge
 from cellax.program.trace import types_of

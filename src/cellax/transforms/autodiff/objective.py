@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs, scope
+from cellax.base import numerics
+from cellax.base.annotate import annotated
+from cellax.base.numerics import type_text, widened
+from cellax.base.types import Arrays, DType, PyTree
+from cellax.core import refs, scope
 from cellax.core.kinds import Param
-from cellax.core.labels import noted
-from cellax.core.numerics import type_text, widened
 from cellax.core.protocol import part_of, ref_of, type_of, with_part
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, DType, PyTree
-from cellax.program.marks import Loop, Rounds
+from cellax.memory.rewrite import within_budget
+from cellax.program.annotations import Loop, Rounds
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import Program, trace, types_of
 from cellax.runtime.run import run
@@ -26,7 +28,6 @@ from cellax.transforms.autodiff.microbatch import (
     row_axis,
     split_rows,
 )
-from cellax.transforms.recompute.rewrite import within_budget
 
 
 @dataclasses.dataclass
@@ -124,7 +125,7 @@ class Objective:
 
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
         """The loss at other values of the params, from the other cells as they are now."""
-        with refs.marked(Use.NONE):  # It reads no more than the loss itself does.
+        with refs.annotated_as(Use.NONE):  # It reads no more than the loss itself does.
             state = [refs.load(ref) for ref in self._held]
         places = [self._places.get(id(ref_of(param))) for param in self._params]
 
@@ -170,7 +171,7 @@ class Objective:
 
             written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
             numbers, indices = stage.pieces.numbers, stage.pieces.indices()
-            with noted(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
+            with annotated(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
                 (means, grads, written), rows = jax.lax.scan(body, (means, grads, written), indices)
             state = _changed(state, written)
             by_stage.append(rows)

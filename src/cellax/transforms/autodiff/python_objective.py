@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.core import numerics, refs, scope
+from cellax.base import numerics
+from cellax.base.numerics import widened
+from cellax.base.types import Arrays, PyTree
+from cellax.core import refs, scope
 from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.kinds import Param
-from cellax.core.numerics import widened
 from cellax.core.protocol import part_of, ref_of
-from cellax.core.types import Arrays, PyTree
 from cellax.program.skeleton import Skeleton, is_numeric, split
 from cellax.program.trace import types_of
-from cellax.runtime.as_python import as_jax_array, attempt, try_as_python
+from cellax.runtime.as_python import as_jax_array, call_in_journal, try_as_python
 from cellax.transforms.autodiff.microbatch import split_rows
 from cellax.transforms.autodiff.objective import Objective, check_output
 
@@ -96,7 +97,7 @@ class PythonObjective:
 
         def loss(points: list[jax.Array]) -> tuple[jax.Array, PyTree]:
             call = functools.partial(self._call, [*points[count:], *arrays[self._point_count :]])
-            done = attempt(call, zip(self._wholes, points, strict=False))
+            done = call_in_journal(call, zip(self._wholes, points, strict=False))
             outputs, skeleton = split(done.result, is_numeric)
             outputs = list(map(as_jax_array, outputs))
             check_output(skeleton.fill(types_of(outputs)), self._name, self._has_aux)

@@ -5,18 +5,18 @@ from typing import Any
 
 import jax
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import Arrays, Aval, PyTree, PyTreeDef
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.protocol import describe, type_of
 from cellax.core.rows import Rows
-from cellax.core.types import Arrays, Aval, PyTree, PyTreeDef
-from cellax.program.marks import Loop
+from cellax.program.annotations import Loop
 from cellax.program.skeleton import is_numeric
 from cellax.program.trace import Program, types_of
-from cellax.transforms.loops.rows import call_on_rows, whole_state
+from cellax.transforms.loops.resolving import call_on_rows, whole_state
 from cellax.trees.copying import substitute
-from cellax.trees.stack import Stack, unwrap
+from cellax.trees.stack.stack import Stack, unwrap
 
 
 class Members:

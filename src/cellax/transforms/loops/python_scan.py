@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cellax.base.types import Arrays, PyTree
 from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.protocol import cell_like, part_of, ref_of
 from cellax.core.rows import Rows
-from cellax.core.types import Arrays, PyTree
 from cellax.program.skeleton import Skeleton, is_numeric, split
-from cellax.runtime.as_python import as_jax_array, attempt
+from cellax.runtime.as_python import as_jax_array, call_in_journal
 from cellax.transforms.loops.members import Members
 from cellax.trees.frozen import thaw
 
@@ -36,7 +36,7 @@ def python_scan(
 
     order = slice(None, None, -1 if reverse else 1)
     for index in range(members.count)[order]:
-        done = attempt(functools.partial(step, carry_skeleton.fill(carry), index))
+        done = call_in_journal(functools.partial(step, carry_skeleton.fill(carry), index))
         result, row_refs = done.commit()
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise NeedsTrace

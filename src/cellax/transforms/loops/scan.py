@@ -2,39 +2,38 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics
-from cellax.core.cell import Cell
-from cellax.core.checks import (
-    check_callback,
-    check_flag,
+from cellax.arguments.checks import check_callback, check_flag
+from cellax.arguments.transforms import (
     check_length,
+    check_remat,
     check_unroll,
     checked_policy,
-    shown,
 )
-from cellax.core.labels import noted
-from cellax.core.numerics import type_text
+from cellax.base import numerics
+from cellax.base.annotate import annotated
+from cellax.base.messages import shown
+from cellax.base.numerics import type_text
+from cellax.base.types import Arrays, Policy, PyTree
+from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque, stood_for
-from cellax.core.types import Arrays, Policy, PyTree
-from cellax.program.marks import Loop, Rounds
+from cellax.memory.blocks import Sliced, run_in_blocks
+from cellax.memory.loop_search import LoopSearch
+from cellax.memory.trial import Trial
+from cellax.program.annotations import Loop, Rounds
 from cellax.program.skeleton import Skeleton, flatten, is_numeric, split
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.as_python import try_as_python
-from cellax.runtime.budget import Planner, parse_size
 from cellax.runtime.repeats import run_loop
-from cellax.runtime.trial import Trial
-from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.loops.members import Members
 from cellax.transforms.loops.python_scan import python_scan
 from cellax.trees.frozen import thaw
-from cellax.trees.stack import Stack
+from cellax.trees.stack.stack import Stack
 
 Carry = TypeVar("Carry")
 Y = TypeVar("Y")
@@ -102,21 +101,10 @@ def scan(
         levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
         axes = [*members.cell_axes.values(), *[None] * len(carry), *members.array_axes]
         trial = Trial(program, state, arrays, axes, backward=True)
-        remat = Planner(loop, trial, budget, (repr(unroll), reverse)).remat_level(levels)
+        remat = LoopSearch(loop, trial, budget, (repr(unroll), reverse)).remat_level(levels)
     settings = "scan", len(program.refs), len(carry), members.count, reverse, repr(unroll), remat
     outputs = run_loop(program, settings, state, program.uses, loop(program, remat), arrays)
     return program.outputs.fill(outputs)
-
-
-def check_remat(remat: int, policy: Policy | None, memory: int | str | None) -> int | None:
-    """Returns the budget in bytes, if there is one."""
-    if not isinstance(remat, numbers.Integral) or remat < 0:
-        raise ValueError(f"remat must be a number of levels, 0 or more, not {remat!r}.")
-    if memory is not None and remat:
-        raise ValueError("memory picks the remat level, so give memory or remat, not both.")
-    if policy is not None and not remat and memory is None:
-        raise ValueError("A policy says what a checkpoint may keep, so it needs remat or memory.")
-    return None if memory is None else parse_size(memory)
 
 
 def _axis_of(leaf: object) -> int | None:
@@ -232,7 +220,7 @@ class _Loop:
 
         # Each level keeps about the level-th root of the length in carries.
         size = math.ceil(length / math.ceil(length ** (1 / level) - 1e-9))
-        rows = (Rows(part, [0] * len(part)) for part in (read, rewritten, self._blank_ys(length)))
+        rows = (Sliced(part, [0] * len(part)) for part in (read, rewritten, self._blank_ys(length)))
         carry, rewritten, ys = run_in_blocks(
             block,
             carry,
@@ -280,7 +268,7 @@ class _Loop:
 
         indices = jnp.arange(length, dtype=jnp.uint32) if rewritten else None
         first, xs = (carry, list(rewritten)), (indices, list(read))
-        with noted(Rounds(self.loop, length=length)):
+        with annotated(Rounds(self.loop, length=length)):
             (carry, wholes), ys = jax.lax.scan(body, first, xs, length, self.reverse, self.unroll)
         return carry, [*wholes, *ys]
 

@@ -1,24 +1,15 @@
 """`in_axes` and `out_axes`: from a prefix of a tree to one axis for each leaf."""
 
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
-from cellax.core import numerics
+from cellax.base import numerics
+from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core.opaque import Opaque, hides_arrays, is_opaque
-from cellax.core.types import Args, Kwargs, PyTree
 from cellax.program.skeleton import flatten
 from cellax.transforms.loops.members import Members
-
-
-def check_axes(axes: PyTree, name: str) -> None:
-    for axis in jax.tree.leaves(axes):
-        if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
-            raise TypeError(
-                f"{name} must be an integer, None, or a tree of those, but it holds {axis!r}."
-            )
 
 
 def leaf_axes(

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics, refs, scope
+from cellax.arguments.checks import check_count, check_flag
+from cellax.base import numerics
+from cellax.base.annotate import annotated
+from cellax.base.types import Args, Arrays, Index, Kwargs, PyTree
+from cellax.core import refs, scope
 from cellax.core.cell import Cell
-from cellax.core.checks import check_count, check_flag
-from cellax.core.labels import noted
 from cellax.core.protocol import cell_like, describe, invalidate
-from cellax.core.types import Args, Arrays, Index, Kwargs, PyTree
 from cellax.private_jax import internals
-from cellax.program.marks import Rounds
+from cellax.program.annotations import Rounds
 from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.run import run
-from cellax.transforms.jit import jit
+from cellax.transforms.jit.jit import jit
 from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
@@ -134,7 +135,7 @@ class _Lmap(Map):
         all_rows = ([next(column) for column in columns] for _ in range(members.count))
         if members.cell_axes and not internals.is_eager():
             for index, rows in enumerate(all_rows):
-                with noted(Rounds(members.loop, index)):
+                with annotated(Rounds(members.loop, index)):
                     result = self._traced(members, index, rows)
                 yield result
             return

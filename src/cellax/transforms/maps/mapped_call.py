@@ -7,18 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cellax.base.annotate import annotated
+from cellax.base.types import Arrays, PyTree
 from cellax.core.cell import Cell
-from cellax.core.labels import noted
 from cellax.core.refs import Use
-from cellax.core.types import Arrays, PyTree
-from cellax.program.marks import Batch
+from cellax.program.annotations import Batch
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.repeats import run_loop
 from cellax.runtime.run import Pure, run
 from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import leaf_axes, output_axis, with_axis_on
-from cellax.transforms.maps.merge import Rule, SharedWrite
+from cellax.transforms.maps.shared_writes import Rule, SharedWrite
 
 
 def trace_member(fun: Callable[..., Any], members: Members, axis_name: Hashable = None) -> Program:
@@ -115,7 +115,7 @@ class MappedCall:
             return jax.vmap(member, (0, self.in_axes), axes, self.axis_name)(indices, list(inputs))
 
         try:
-            with noted(Batch(self.members.loop, len(indices))):
+            with annotated(Batch(self.members.loop, len(indices))):
                 outputs, rewritten, shares = mapped(out_axes, same)
         except ValueError:
             self._explain(mapped, out_axes, same)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cellax.core import numerics
+from cellax.base import numerics
 from cellax.program.skeleton import flatten, is_numeric
 from cellax.transforms.maps.axes import leaf_axes, output_axis
 

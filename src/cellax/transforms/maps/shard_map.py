@@ -7,25 +7,27 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from cellax.core import numerics, placement, scope
+from cellax.arguments.checks import check_flag, check_iterable, check_type
+from cellax.arguments.transforms import check_specs
+from cellax.base import numerics, placement
+from cellax.base.placement import as_type, mesh_axes
+from cellax.base.types import Args, Arrays, Kwargs, PyTree
+from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.checks import check_flag, check_iterable, check_specs, check_type
 from cellax.core.opaque import Opaque
 from cellax.core.placeholders import behind_placeholder
-from cellax.core.placement import as_type, mesh_axes
 from cellax.core.protocol import cell_of, describe, ref_of, traits
 from cellax.core.refs import SharedWriteError, Use
 from cellax.core.rows import Rows
-from cellax.core.types import Args, Arrays, Kwargs, PyTree
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.loops.rows import call_on_rows, whole_state
+from cellax.transforms.loops.resolving import call_on_rows, whole_state
 from cellax.transforms.maps.axes import leaf_axes
-from cellax.transforms.maps.merge import SharedWrite, is_copied_whole
+from cellax.transforms.maps.shared_writes import SharedWrite, is_copied_whole
 from cellax.transforms.transformed import Transformed
 from cellax.trees.copying import substitute
-from cellax.trees.stack import unwrap
+from cellax.trees.stack.stack import unwrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from cellax.core import numerics
-from cellax.core.checks import check_count, check_flag, check_unroll
-from cellax.core.types import Arrays, DType, PyTree
+from cellax.arguments.checks import check_count, check_flag
+from cellax.arguments.transforms import check_unroll, parse_size
+from cellax.base import numerics
+from cellax.base.types import Arrays, DType, PyTree
+from cellax.memory.blocks import Sliced, run_in_blocks
+from cellax.memory.loop_search import LoopSearch
+from cellax.memory.trial import Trial
 from cellax.program.trace import Program
-from cellax.runtime.budget import Planner, parse_size
 from cellax.runtime.run import Pure
-from cellax.runtime.trial import Trial
-from cellax.transforms.loops.blocks import Rows, run_in_blocks
 from cellax.transforms.maps.axes import members_of_call, with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
-from cellax.transforms.maps.merge import Rule, SharedWrite
+from cellax.transforms.maps.shared_writes import Rule, SharedWrite
 from cellax.transforms.maps.vmap import Map
 
 P = ParamSpec("P")
@@ -83,7 +84,7 @@ class _Smap(Map):
         loop, size = _Loop(call, *self._options), self._size
         if self._budget is not None and members.count:
             trial = Trial(program, call.state, members.arrays, call.in_axes, backward=loop.remat)
-            planner = Planner(loop.of_size, trial, self._budget, repr(self._options))
+            planner = LoopSearch(loop.of_size, trial, self._budget, repr(self._options))
             size = planner.batch_size(members.count)
         return call.run_loop(loop.of_size(program, size), ("smap", size, repr(self._options)))
 
@@ -157,8 +158,8 @@ class _Loop:
         inputs = [with_axis_on(x, axis, None) for x, axis in zip(inputs, call.in_axes, strict=True)]
         only_read = [i for i in range(len(inputs)) if i not in call.rewritten]
 
-        def rows(chosen: list[int]) -> Rows:
-            return Rows([inputs[i] for i in chosen], [call.in_axes[i] for i in chosen])
+        def rows(chosen: list[int]) -> Sliced:
+            return Sliced([inputs[i] for i in chosen], [call.in_axes[i] for i in chosen])
 
         def block(
             start: jax.Array, size: int, read: list[jax.Array], old: list[jax.Array]
@@ -208,7 +209,7 @@ class _Loop:
             sums,
             rows(only_read),
             rows(call.rewritten),
-            Rows([numerics.zeros_of(t) for t in types], axes),
+            Sliced([numerics.zeros_of(t) for t in types], axes),
             loop=call.members.loop,
             count=count,
             size=size,

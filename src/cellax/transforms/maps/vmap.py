@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
-from cellax.core.checks import check_function, check_hashable, check_length
-from cellax.core.types import PyTree
+from cellax.arguments.checks import check_function, check_hashable
+from cellax.arguments.transforms import check_axes, check_length
+from cellax.base.types import PyTree
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import name_of
 from cellax.transforms.loops.members import Members
-from cellax.transforms.maps.axes import check_axes, members_of_call
+from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.transformed import Transformed
 

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of cells: arrays and shardings, locks, warnings and annotations."""

@@ -1,0 +1,56 @@
+"""How errors describe a wrong value. Cells need this too, so it lies below `arguments/`."""
+
+import numbers
+import reprlib
+import types
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from cellax.base.numerics import is_array, type_text
+from cellax.base.warning import warn
+
+
+def shown(value: object) -> str:
+    """A few words for a value of any size."""
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    if isinstance(value, types.FunctionType | types.MethodType):
+        return f"the function {value.__name__}"
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"an array {type_text(value)}"
+    if is_snapshot(value):
+        return f"a snapshot of a {type(value).__name__}"
+    if value is None or isinstance(value, str | numbers.Number | np.generic | jax.P):
+        return reprlib.repr(value)
+    if type(value) in (list, tuple, set):
+        return f"the {type(value).__name__} {reprlib.repr(value)}"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOUaeiou' else 'a'} {name}"
+
+
+def refuse(name: str, value: object, wanted: str) -> NoReturn:
+    raise TypeError(f"{name} must be {wanted}, not {shown(value)}.") from None
+
+
+def check_flag(name: str, value: object, meaning: str) -> None:
+    if value is True or value is False or value is None:
+        return
+    if is_array(value) and value.size != 1:
+        refuse(name, value, f"True or False, for {meaning}")
+    if not ((is_array(value) and value.dtype == bool) or (is_index(value) and value in (0, 1))):
+        warn(
+            f"{name} takes True or False, for {meaning}. {reprlib.repr(value)} counts as "
+            f"{bool(value)}."
+        )
+
+
+def is_snapshot(value: object) -> bool:
+    return hasattr(type(value), "_cx_snapshot") and hasattr(value, "_cx_snapshot")
+
+
+def is_index(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray):
+        return value.ndim == 0 and jax.dtypes.issubdtype(value.dtype, np.integer)
+    return hasattr(value, "__index__")

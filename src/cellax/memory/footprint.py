@@ -1,0 +1,205 @@
+"""Estimates what a gradient holds in memory for a span of a program, and what it repeats."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from cellax.base import numerics
+from cellax.private_jax import internals
+from cellax.program.flops import counted_in
+from cellax.program.primitives import (
+    Atom,
+    Role,
+    Saves,
+    all_equations,
+    inner_programs,
+    lookup,
+    touches_refs,
+)
+
+# What it costs to make a byte again, in FLOPs. It is low, since XLA fuses most such work.
+_FLOPS_FOR_A_BYTE = 0.5
+
+
+class Need(NamedTuple):
+    saved: int  # Bytes that wait from the forward pass for the backward pass.
+    peak: int  # The most at one time, those included.
+    cost: float  # The work that is done twice, in FLOPs.
+
+
+class Footprint:
+    """For the gradient of `wanted` with respect to `active`.
+
+    Inputs lie in memory anyway, except for a loop's `carried` ones, which each step must save.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        active: Iterable[Var],
+        wanted: Sequence[Atom],
+        carried: Iterable[Var] = (),
+    ) -> None:
+        self.eqns, self.carried, self.active = jaxpr.eqns, set(carried), set(active)
+        self.maker = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
+        self.operands = [variables(eqn.invars) for eqn in self.eqns]
+        self.last_use = {var: i for i, operands in enumerate(self.operands) for var in operands}
+        self.size = {var: bytes_of(var) for var in (*self.maker, *self.carried)}
+        self.flops = [sum(counted.flops for counted in counted_in(eqn)) for eqn in self.eqns]
+        self.differentiated = self._find_differentiated(wanted)
+        self.needs = [self._needs(i) for i in range(len(self.eqns))]
+        self.sources: dict[Var, set[Var]] = {}
+        for eqn, operands in zip(self.eqns, self.operands, strict=True):
+            if lookup(eqn).role is Role.ELEMENTWISE:
+                self._fuse(eqn.outvars[0], operands)
+        self.stored = [self._stored(i) for i in range(len(self.eqns))]
+        self.inner: dict[int, Need] = {}  # What loops and branches hold, if they recompute nothing.
+
+    def _find_differentiated(self, wanted: Sequence[Atom]) -> set[int]:
+        for eqn, operands in zip(self.eqns, self.operands, strict=True):
+            if lookup(eqn).saves is not Saves.NO_GRADIENT and self.active.intersection(operands):
+                self.active.update(filter(is_float, eqn.outvars))
+        reached, found = self.active.intersection(variables(wanted)), set()
+        for i in reversed(range(len(self.eqns))):
+            if reached.intersection(self.eqns[i].outvars):
+                found.add(i)
+                reached |= self.active.intersection(self.operands[i])
+        return found
+
+    def _needs(self, i: int) -> list[Var]:
+        """The values that the backward pass of one equation reads."""
+        eqn, operands = self.eqns[i], self.operands[i]
+        if i not in self.differentiated:
+            return []
+        match lookup(eqn).saves:
+            case Saves.RESULTS:
+                return list(eqn.outvars)
+            case Saves.OTHER_FACTOR:
+                count = sum(var in self.active for var in operands)
+                return [var for var in operands if count > (var in self.active)]
+            case Saves.INDICES | Saves.ROW_INDICES:
+                return [var for var in operands if not is_float(var)]
+        return operands
+
+    def _fuse(self, result: Var, operands: list[Var]) -> None:
+        """XLA repeats cheap work by itself, and keeps the operands, if those are no larger."""
+        sources = set().union(*(self.sources.get(var, {var}) for var in operands))
+        if len(sources) < 8 and self.bytes(sources) <= 1.25 * self.size[result]:
+            self.sources[result] = sources & self.size.keys()
+
+    def _stored(self, i: int) -> set[Var]:
+        """What `needs` comes to in memory."""
+        if lookup(self.eqns[i]).role is Role.PRODUCT:  # Nothing is fused into a product.
+            return set(self.needs[i])
+        return set().union(*(self.sources.get(var, {var}) for var in self.needs[i]))
+
+    def bytes(self, values: Iterable[Var]) -> int:
+        return sum(self.size.get(var, 0) for var in values)
+
+    def plain(self, span: range, fused: bool = True) -> Need:
+        """If the span recomputes nothing. Its backward pass frees each value as it passes it."""
+        stored = set[Var]().union(*(self.stored[i] if fused else self.needs[i] for i in span))
+        saved = peak = self.bytes(stored & self.carried)
+        for i in span:
+            inner = self.inner.get(i, Need(0, 0, 0))
+            saved += self._charged(i, span, stored) + inner.saved
+            peak = max(peak, saved + max(inner.peak - inner.saved, self.scratch(i)))
+        return Need(saved, peak, 0)
+
+    def scratch(self, i: int) -> int:
+        """For the cotangents that go into an operation, and come out."""
+        return 2 * self.bytes(self.eqns[i].outvars) * (i in self.differentiated)
+
+    def checkpointed(self, span: range, kept: frozenset[int]) -> tuple[int, float]:
+        """The bytes saved and the cost, if the span keeps only the results of these equations."""
+        wanted = {var for i in span for var in self.needs[i]}
+        saved, cost = set(), 0.0
+        for i in reversed(span):
+            results = self.eqns[i].outvars
+            if i in kept:
+                saved.update(wanted.intersection(results))
+            elif i in self.inner or not wanted.isdisjoint(results):
+                wanted.update(self.operands[i])
+                cost += self.work(i)
+        charged = sum(self._charged(i, span, saved) for i in span)
+        return charged + self.bytes(wanted & self.carried), cost
+
+    def work(self, i: int) -> float:
+        made = self.bytes(self.eqns[i].outvars) + (self.inner[i].saved if i in self.inner else 0)
+        return self.flops[i] + _FLOPS_FOR_A_BYTE * made
+
+    def _charged(self, i: int, span: range, held: set[Var]) -> int:
+        """A value counts for the span that makes it, as does all that it hands to later spans."""
+        made = self.eqns[i].outvars
+        return self.bytes(v for v in made if v in held or self.last_use.get(v, 0) >= span.stop)
+
+    @functools.cached_property
+    def weights(self) -> list[int]:
+        """The bytes that each equation leaves for the backward pass."""
+        stored = set().union(*self.stored)
+        return [
+            self.bytes(stored.intersection(eqn.outvars))
+            + (self.inner[i].peak if i in self.inner else 0)
+            for i, eqn in enumerate(self.eqns)
+        ]
+
+    @functools.cached_property
+    def _live(self) -> list[int]:
+        """The bytes that would cross a cut before each equation, and after the last."""
+        changes = [0] * (len(self.eqns) + 1)
+        for var, i in self.maker.items():
+            changes[i + 1] += self.size[var]
+            changes[self.last_use.get(var, i) + 1] -= self.size[var]
+        return list(itertools.accumulate(changes))
+
+    def cut(self, width: float, alone: set[int]) -> list[range]:
+        """Spans that weigh at most `width`, with the fewest bytes across the cuts."""
+        totals = [0, *itertools.accumulate(self.weights)]
+        crossing, previous = [0], [0]
+        starts = collections.deque([0])  # Those still in reach, the cheapest first.
+        for stop in range(1, len(totals)):
+            is_forced = stop - 1 in alone or stop - 2 in alone
+            while starts[0] < stop - 1 and (is_forced or totals[stop] - totals[starts[0]] > width):
+                starts.popleft()
+            previous.append(starts[0])
+            crossing.append(crossing[starts[0]] + self._live[stop] + 1)
+            while starts and crossing[starts[-1]] >= crossing[stop]:
+                starts.pop()
+            starts.append(stop)
+        spans, stop = [], len(self.eqns)
+        while stop:
+            spans.append(range(previous[stop], stop))
+            stop = previous[stop]
+        return spans
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def is_float(atom: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and numerics.is_inexact(atom.aval.dtype)
+
+
+def bytes_of(atom: Any) -> int:
+    aval = atom.aval
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def equations_in(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equation, and all that it holds."""
+    return [eqn, *(inner for body in inner_programs(eqn) for inner in all_equations(body))]
+
+
+def must_run_once(eqn: JaxprEqn) -> bool:
+    """JAX would repeat a `pure_callback`, but it may be slow, or not quite pure."""
+    return (
+        internals.has_side_effects(eqn)
+        or touches_refs(eqn)
+        or any(lookup(inner).role is Role.CALLBACK for inner in equations_in(eqn))
+    )

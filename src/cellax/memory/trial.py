@@ -1,0 +1,234 @@
+"""A trial: one loop, lowered on its own but as a step holds it, to learn XLA's memory figure.
+
+So written cells are donated, inputs lie where they really do, and the enclosing maps' axes exist.
+"""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from cellax.base import numerics, placement
+from cellax.base.types import Arrays, Aval
+from cellax.core import refs
+from cellax.private_jax import internals
+from cellax.program.trace import Program, types_of
+from cellax.runtime.compiler_options import options_for
+from cellax.runtime.run import Pure
+
+Device = Any  # `jax.Device`, whose stubs hide it from type checkers.
+Loop = Callable[[Program], Pure]
+Results = tuple[list[jax.Array], list[jax.Array]]  # The written state's new values, and the rest.
+Flat = Callable[..., Results]  # Takes (*state, *consts, *arrays).
+
+
+class Variant(NamedTuple):
+    """One way in which a step may hold the loop, where the trace does not tell which."""
+
+    shardings: tuple[jax.sharding.Sharding | None, ...]  # One for each input.
+    constant: frozenset[int]  # The inputs that get no gradient, and cells that the loss leaves out.
+
+
+class Trial:
+    """`axes` has the axis that the loop runs along for each mapped cell, then for each array.
+
+    It is None for a carry. With `backward`, the trial is the loop's gradient.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        state: Sequence[jax.Ref],
+        arrays: Arrays,
+        axes: Sequence[int | None],
+        *,
+        backward: bool,
+    ) -> None:
+        self.program, self.backward = program, backward
+        self.state_count, self.first_array = len(state), len(state) + len(program.consts)
+        self.types: list[Aval] = [jax.typeof(ref).inner_aval for ref in state]
+        self.types += types_of([*program.consts, *arrays])
+        places = [*range(len(program.refs), len(state)), *range(self.first_array, len(self.types))]
+        self.axes = dict(zip(places, axes, strict=True))
+        self.frozen = frozenset(
+            [i for i, ref in enumerate(state) if not refs.has_gradient(ref)]
+            + [i for i, aval in enumerate(self.types) if not numerics.is_inexact(aval.dtype)]
+        )
+
+        mesh = jax.sharding.get_abstract_mesh()
+        self.manual_axes, self.check_vma = mesh.manual_axes, internals.checks_varying_axes()
+        self.vmap_axes = {
+            name: size
+            for name, size in internals.named_axes().items()
+            if name not in mesh.manual_axes
+        }
+        # Bytes for the scalars and pointers that a loss, or the merges of a `shard_map`, add.
+        self.slack = 1024 if backward or self.manual_axes else 0
+        # Inside `shard_map`, only its type says what a device holds of a value.
+        inputs: list[jax.Ref | jax.Array] = [*state, *program.consts, *arrays]
+        known = [None if self.manual_axes else _known_sharding(x) for x in inputs]
+        size = max(1, mesh.size, *(t.sharding.mesh.size for t in self.types))
+        self.devices = _choose_devices(known, size)
+        # Under `pure`, a cell may lie elsewhere than the value that is given for it.
+        self.known = [s if s and _devices_of(s) == self.devices else None for s in known]
+        self.mesh = self._concrete(mesh) if self._has_devices_for(mesh) else None
+
+    def variants(self) -> list[Variant]:
+        """A setting fits only if it does in all of these."""
+        # A tracer's type hides how it is split over automatic axes. Whole, it gives a device the
+        # most work. Split along the loop's axis or the last, parts must come from other devices.
+        last = {i: -1 for i, axis in self.axes.items() if axis is not None}
+        layouts = [
+            tuple(self._sharding(i, split.get(i)) for i in range(len(self.types)))
+            for split in ({}, self.axes, last)
+        ]
+        # A gradient for the weights alone can need more, as XLA also uses results for scratch.
+        data = {
+            i
+            for i, axis in self.axes.items()
+            if axis is not None and (i >= self.first_array or i in self.program.written)
+        }
+        constants = [self.frozen, self.frozen | data] if self.backward else [self.frozen]
+        return list(dict.fromkeys(Variant(s, c) for s in layouts for c in constants))
+
+    def lower(self, loop: Loop, variant: Variant) -> jax.stages.Lowered:
+        fn: Flat = functools.partial(self._forward, loop)
+        if self.backward:
+            fn = functools.partial(self._gradient, fn, variant.constant)
+        for name, size in self.vmap_axes.items():
+            fn = _as_one_member(fn, name, size)
+        if self.manual_axes:
+            fn = self._on_each_device(fn)
+        inputs = [
+            jax.ShapeDtypeStruct(
+                self._whole_shape(t), t.dtype, weak_type=t.weak_type, sharding=sharding
+            )
+            for t, sharding in zip(self.types, variant.shardings, strict=True)
+        ]
+        jitted = jax.jit(
+            fn,
+            donate_argnums=self.program.written,
+            out_shardings=([variant.shardings[i] for i in self.program.written], None),
+            keep_unused=True,
+            compiler_options=options_for(self.program.jaxpr, None),
+        )
+        on_mesh = contextlib.nullcontext if self.mesh is None else lambda: jax.set_mesh(self.mesh)
+        with internals.outside_maps(), on_mesh():
+            return internals.lower(jitted.trace(*inputs))
+
+    def _forward(self, loop: Loop, *inputs: jax.Array) -> Results:
+        program = copy.copy(self.program)
+        program.consts = list(inputs[self.state_count : self.first_array])
+        state, arrays = inputs[: self.state_count], inputs[self.first_array :]
+        outputs, new = loop(program)(list(state), list(arrays))
+        return list(new), outputs
+
+    def _gradient(self, forward: Flat, constant: frozenset[int], *inputs: jax.Array) -> Results:
+        """Of a loss on the results and the written cells."""
+        written = self.program.written
+
+        def loss(floats: dict[int, jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+            new, outputs = forward(*(floats.get(i, x) for i, x in enumerate(inputs)))
+            cells = [x for i, x in zip(written, new, strict=True) if i not in constant]
+            return _sum_of_squares([*outputs, *cells]), new
+
+        floats = {i: x for i, x in enumerate(inputs) if i not in constant}
+        (value, new), grads = jax.value_and_grad(loss, has_aux=True)(floats)
+        # A step needs the gradient of what is carried even if it returns none, so that is scratch.
+        carried = {*written, *(i for i, axis in self.axes.items() if axis is None)}
+        return new, [
+            value,
+            *(_sum_of_squares([g]) if i in carried else g for i, g in grads.items()),
+        ]
+
+    def _on_each_device(self, fn: Flat) -> Flat:
+        """The devices' blocks lie along the first axis, which a scalar is given for that."""
+        specs = tuple(jax.P(self._varying(t) or None) for t in self.types)
+
+        def body(*blocks: jax.Array) -> Results:
+            inputs = [x if t.ndim else x[0] for x, t in zip(blocks, self.types, strict=True)]
+            return jax.tree.map(lambda x: x if x.ndim else x[None], fn(*inputs))
+
+        return jax.shard_map(
+            body,
+            in_specs=specs,
+            out_specs=([specs[i] for i in self.program.written], jax.P(self.manual_axes)),
+            axis_names=set(self.manual_axes),
+            check_vma=self.check_vma,
+        )
+
+    def _varying(self, aval: Aval) -> tuple[Hashable, ...]:
+        return tuple(axis for axis in self.manual_axes if axis in placement.varying_axes(aval))
+
+    def _whole_shape(self, aval: Aval) -> tuple[int, ...]:
+        if self.mesh is None or not self.manual_axes:
+            return aval.shape
+        first, *rest = aval.shape or (1,)
+        return (first * math.prod(self.mesh.shape[axis] for axis in self._varying(aval)), *rest)
+
+    def _sharding(self, i: int, split_axis: int | None) -> jax.sharding.Sharding | None:
+        aval = self.types[i]
+        mesh = jax.sharding.get_abstract_mesh() if self.manual_axes else aval.sharding.mesh
+        if self.known[i] is not None or not self._has_devices_for(mesh):
+            return self.known[i]
+        spec = [placement.mesh_axes(entry) for entry in aval.sharding.spec]
+        if split_axis is not None:
+            for name in mesh.auto_axes:
+                names = (*spec[split_axis], name)
+                if aval.shape[split_axis] % math.prod(mesh.shape[n] for n in names) == 0:
+                    spec[split_axis] = names
+        if self.manual_axes:
+            first, *rest = spec or [()]
+            spec = [(*self._varying(aval), *first), *rest]
+        return NamedSharding(self._concrete(mesh), jax.P(*(names or None for names in spec)))
+
+    def _has_devices_for(self, mesh: AbstractMesh) -> bool:
+        """A step may be traced for a larger machine than this one."""
+        return 0 < mesh.size <= len(self.devices)
+
+    def _concrete(self, mesh: AbstractMesh) -> Mesh:
+        """`mesh` on devices, as it is outside any `shard_map`."""
+        devices = np.reshape(np.array(self.devices[: mesh.size]), mesh.axis_sizes)
+        kinds = tuple(AxisType.Auto if t is AxisType.Manual else t for t in mesh.axis_types)
+        return Mesh(devices, mesh.axis_names, kinds)
+
+
+def _known_sharding(value: jax.Array | jax.Ref) -> jax.sharding.Sharding | None:
+    """None for a tracer, and for an array that may go to any device."""
+    if numerics.is_traced(value):
+        return None
+    array = internals.held_array(value) if isinstance(value, jax.Ref) else value
+    return array.sharding if isinstance(array, jax.Array) and array.committed else None
+
+
+def _devices_of(sharding: jax.sharding.Sharding) -> list[Device]:
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+        return list(sharding.mesh.devices.flat)
+    return list(sharding.device_set)
+
+
+def _choose_devices(known: Sequence[jax.sharding.Sharding | None], size: int) -> list[Device]:
+    """Those of the current mesh, or else of an input, or else any."""
+    with internals.outside_maps():
+        mesh = jax.sharding.get_mesh()
+    found = [[] if mesh.empty else list(mesh.devices.flat), *(_devices_of(s) for s in known if s)]
+    anywhere = jax.devices()[:size] if size > 1 else jax.local_devices()[:1]
+    return next((devices for devices in found if len(devices) == size), anywhere)
+
+
+def _as_one_member(fn: Flat, axis_name: Hashable, size: int) -> Flat:
+    """Binds the name for collectives. No input is mapped, so the work is that of one member."""
+    mapped = jax.vmap(fn, in_axes=None, axis_name=axis_name, axis_size=size)
+    return lambda *inputs: jax.tree.map(lambda x: x[0], mapped(*inputs))
+
+
+def _sum_of_squares(arrays: Arrays) -> jax.Array:
+    floats = [x for x in arrays if numerics.is_inexact(x.dtype)]
+    return sum(((x.real.astype("float32") ** 2).sum() for x in floats), jnp.float32(0))

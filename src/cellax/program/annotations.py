@@ -1,0 +1,79 @@
+"""What our transforms note on their equations, so that `explain` can follow a program.
+
+A note is a label with no name. It changes neither a compiled program nor its profile.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+
+from cellax.base.annotate import annotated
+from cellax.base.numerics import is_traced
+
+
+class Caller(NamedTuple):
+    """Who called a program whose equations now stand in place of the call.
+
+    JAX cuts a traceback off where its trace began, so theirs may hold no line of the user's.
+    """
+
+    traceback: Any
+
+
+class Loop:
+    """One loop or map. A member of a stack in it has this in place of its row."""
+
+    def __init__(self, wording: str) -> None:
+        self.wording = wording  # Such as "step {} of a scan".
+
+
+class Rounds(NamedTuple):
+    """Round i of this scan begins `first + i * stride` rows into the enclosing part of `loop`.
+
+    Without a `length`, it is no scan but one block of rows.
+    """
+
+    loop: Loop
+    first: int = 0
+    stride: int = 1
+    length: int | None = None
+
+
+class Batch(NamedTuple):
+    """So many members of `loop` run at once, along an axis that only JAX knows."""
+
+    loop: Loop
+    size: int
+
+
+class Tangents(NamedTuple):
+    """The operands are the tangents that a forward derivative gives."""
+
+
+class Checked(NamedTuple):
+    """The operands are a verdict's `ok`, flags and empty array, and each named cell's new value."""
+
+    names: tuple[str, ...]
+
+
+class OldKey(NamedTuple):
+    """The operand is a key, of this rank, that an atomic call will draw from."""
+
+    names: tuple[str, ...]  # As in `Checked`.
+    ndim: int
+    place: range  # That of its bits, among the `total` that the verdict keeps.
+    total: int
+
+
+def called_from_here() -> contextlib.AbstractContextManager[Any]:
+    return annotated(Caller(source_info_util.current().traceback))
+
+
+def annotate_arrays(meaning: object, arrays: Sequence[jax.Array]) -> None:
+    """Leaves an equation on these arrays. Nothing uses it, so JAX drops it as it compiles."""
+    if any(map(is_traced, arrays)):
+        with annotated(meaning):
+            jax.lax.optimization_barrier(list(arrays))

@@ -1,0 +1,27 @@
+"""The options that XLA needs to honour the checkpoints that a memory budget has placed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from cellax.private_jax import internals
+from cellax.program.primitives import all_equations
+
+KEPT = "cellax.kept"
+KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(KEPT)  # The policy of each of those.
+
+
+def options_for(program: ClosedJaxpr, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The compiler's `options`, and any that the program's planned checkpoints need."""
+    options = dict(options or {})
+    # There XLA drops a checkpoint's barrier early, and then merges what it repeats.
+    is_affected = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    policies = (internals.params_of(eqn).get("policy") for eqn in all_equations(program.jaxpr))
+    if is_affected and any(policy is KEEP_NAMED for policy in policies):
+        # The second pass makes one kernel of a small loop, which fails if a barrier is left in it.
+        passes = "cse_barrier_expander,small-while-loop-hoisting"
+        theirs = options.get("xla_disable_hlo_passes")
+        options["xla_disable_hlo_passes"] = f"{passes},{theirs}" if theirs else passes
+    return options

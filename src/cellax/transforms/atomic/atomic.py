@@ -1,0 +1,156 @@
+"""`atomic`: all of a function's writes land, or none."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cellax.arguments.checks import check_callback
+from cellax.base import numerics, placement
+from cellax.base.placement import as_type
+from cellax.base.types import Args, Arrays, Kwargs, PyTree
+from cellax.core.protocol import cell_of, describe, traits
+from cellax.core.refs import Use
+from cellax.diagnose.replay import drawn_from, packed
+from cellax.program.annotations import Checked, annotate_arrays
+from cellax.program.trace import Program, name_of, trace_call
+from cellax.runtime.as_python import call_on_arrays, try_as_python
+from cellax.runtime.run import run
+from cellax.transforms.atomic.deferring import Deferred
+from cellax.transforms.atomic.finite_check import non_finite_flags
+from cellax.transforms.atomic.verdict import Verdict
+from cellax.transforms.transformed import Transformed
+from cellax.trees.naming import paths_in_call
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def atomic(
+    fn: Callable[P, R], *, check: Callable[[R], Any] | None = None
+) -> Callable[P, tuple[R, Verdict]]:
+    """Returns `(out, verdict)`. All of `fn`'s writes land, or none.
+
+    By default none land if one would turn a finite entry non-finite. With `check`, `check(out)`
+    alone decides. An `Rng`, and a `State` with `rollback=False`, always land.
+
+    >>> w, steps = cx.Param(1.0), cx.State(0)
+    >>> @cx.atomic
+    ... def step(x):
+    ...     steps.addupdate(1)
+    ...     w[...] /= x
+    >>> _, verdict = step(0.0)
+    >>> print(verdict.ok, w[...], steps[...], len(verdict.culprits()))
+    False 1.0 0 1
+    """
+    if check is not None and not callable(check):
+        raise TypeError(f"check must be a function of the result, not {check!r}.")
+    if check is not None:
+        check_callback("check", check, "result", "bool")
+    return _Atomic(fn, check)
+
+
+class _Atomic(Transformed):
+    def __init__(self, fn: Callable[..., Any], check: Callable[[Any], Any] | None) -> None:
+        super().__init__(fn)
+        self._check = check
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        def checked(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            out = self._fn(*args, **kwargs)
+            return out, None if self._check is None else _as_decision(self._check(out))
+
+        checked.__name__ = name_of(self._fn)
+        # Plain Python has no program to judge, so its writes are traced after it has run.
+        done = try_as_python(lambda: call_on_arrays(checked, args, kwargs))
+        program, arrays = (
+            trace_call(done.commit, (), {}) if done else trace_call(checked, args, kwargs)
+        )
+        watched = [] if self._check else [i for i in program.written if _is_judged(program.refs[i])]
+        names = _names_of([program.refs[i] for i in watched], self._fn, args, kwargs)
+        pure = functools.partial(_all_or_none, program, watched, names, self._check is not None)
+        uses = list(program.uses)
+        for i in watched:
+            uses[i] |= Use.CHECK
+        outputs, (ok, spoiled, where, keys) = run(program.refs, uses, pure, arrays, compiled=True)
+        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, where, names, keys)
+
+
+def _names_of(refs: list[jax.Ref], fn: object, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
+    paths = paths_in_call(fn, args, kwargs, map(cell_of, refs))
+    return tuple(" at ".join(filter(None, [describe(r), paths.get(cell_of(r))])) for r in refs)
+
+
+def _as_decision(answer: object) -> jax.Array:
+    if (
+        not isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array)
+        or jnp.shape(answer) != ()
+        or jnp.result_type(answer) != np.bool_
+    ):
+        raise TypeError(
+            f"check must return one bool, as jnp.isfinite(loss).all() does, not {answer!r}."
+        )
+    return jnp.asarray(answer)
+
+
+def _all_or_none(
+    program: Program,
+    watched: list[int],
+    names: tuple[str, ...],
+    has_check: bool,
+    state: list[jax.Array],
+    arrays: list[jax.Array],
+) -> tuple[PyTree, Arrays]:
+    undone = [i for i in program.written if _rolls_back(program.refs[i])]
+    kept = [i for i in program.written if i not in undone]
+    keys = packed([state[i] for i in drawn_from(program)], names)
+
+    def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+        outputs, new = program(state, arrays)
+        changes = dict(zip(program.written, new, strict=True))
+        return (outputs, [changes[i] for i in kept]), [changes[i] for i in undone]
+
+    # What the verdict does not need runs inside the branch, where it can update in place. The
+    # default verdict needs every new value, so it computes their cheap last steps twice.
+    old = [state[i] for i in undone]
+    deferred = Deferred(pure, state, arrays, old=old, only_cheap=bool(watched))
+    outputs, kept_values = deferred.early
+    logs = {undone[place]: log for place, log in deferred.logs.items()}
+    final = dict(zip(kept, kept_values, strict=True))
+    new = final | dict(zip(undone, deferred.late(), strict=True)) if watched or logs else {}
+    rows = {i: log.close(new[i]) for i, log in logs.items()}
+    is_spoiled, spoiled = non_finite_flags([rows.get(i, (state[i], new[i])) for i in watched])
+    spoiled = _on_any_device(spoiled) if watched else spoiled
+    ok = ~_on_any_device(~outputs[-1] if has_check else is_spoiled)
+    where = spoiled[:0]
+    annotate_arrays(Checked(names), [ok, spoiled, where, *(new[i] for i in watched)])
+
+    def unlogged(values: Arrays) -> dict[int, jax.Array]:
+        return {i: x for i, x in zip(undone, values, strict=True) if i not in logs}
+
+    if len(undone) > len(logs):
+        final |= jax.lax.cond(ok, lambda: unlogged(deferred.late()), lambda: unlogged(old))
+    final |= {i: log.settled(ok) for i, log in logs.items()}
+    return (outputs, (ok, spoiled, where, keys)), [final[i] for i in program.written]
+
+
+def _is_judged(ref: jax.Ref) -> bool:
+    cell = cell_of(ref)
+    return numerics.is_inexact(ref.dtype) and (cell is None or not traits(cell).is_metric)
+
+
+def _rolls_back(ref: jax.Ref) -> bool:
+    cell = cell_of(ref)
+    return cell is None or traits(cell).rollback
+
+
+def _on_any_device(flag: jax.Array) -> jax.Array:
+    """Inside `shard_map`, the devices share one verdict."""
+    axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    if not axes:
+        return flag
+    count = flag.astype(jnp.int32)
+    return jax.lax.pmax(as_type(count, placement.varying_type(jax.typeof(count), axes)), axes) > 0

@@ -1,0 +1,1 @@
+"""`jit`: finding the trace for a call, and what `lower` returns."""

@@ -1,0 +1,1 @@
+"""`lazy` and `create_sharded`: models whose cells get their first values later."""

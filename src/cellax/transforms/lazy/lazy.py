@@ -1,0 +1,174 @@
+"""`lazy` and `create_sharded`: building a model from a trace of its factory."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from cellax.arguments.checks import check_callback
+from cellax.arguments.transforms import check_rules
+from cellax.base import placement
+from cellax.base.messages import refuse
+from cellax.base.numerics import is_traced
+from cellax.base.placement import Sharding
+from cellax.base.types import Aval, PyTree
+from cellax.core import pending, refs, scope
+from cellax.core.cell import Cell
+from cellax.core.opaque import Composite
+from cellax.core.placeholders import behind_placeholder
+from cellax.core.protocol import invalidate, is_valid, leave_pending, ref_of, traits
+from cellax.core.reach import reachable, reachable_cells
+from cellax.program.trace import Program, name_of, trace
+from cellax.transforms.lazy.first_values import FirstValues, Recipe
+from cellax.transforms.maps.vmap import vmap
+from cellax.trees import paths
+from cellax.trees.copying import rebuild
+from cellax.trees.module import Module
+from cellax.trees.omissions import warn_of_hidden_cells
+from cellax.trees.paths import cells
+from cellax.trees.shard import ShardingRule, SlotRule, check_eager, default_shardings, move, plan
+from cellax.trees.stack.stack import Stack
+
+T = TypeVar("T")
+
+
+def lazy(
+    factory: Callable[[], T], rule: ShardingRule | None = None, *, slots: SlotRule | None = None
+) -> T:
+    """What `factory()` gives, but no cell has its value yet. It traces `factory`.
+
+    `load` and `write` give values, straight on the devices that the rules name, as in `shard`. At
+    its first use, a cell that got none has what `factory` would have given it. Optimiser state and
+    slow copies are then made from their parameters as loaded.
+
+    >>> cx.save("layer.safetensors", cx.nn.RMSNorm(2))
+    >>> layer = cx.lazy(lambda: cx.nn.RMSNorm(2))
+    >>> cx.load("layer.safetensors", layer)
+    ([], [])
+    """
+    if slots is not None and rule is None:
+        raise TypeError("slots needs a rule for the parameters too, such as lambda *_: jax.P().")
+    return _build(factory, rule, slots, "lazy")
+
+
+def create_sharded(
+    factory: Callable[[], T], rule: ShardingRule, *, slots: SlotRule | None = None
+) -> T:
+    """Equal in value to `shard(factory(), rule)`, but no cell is ever whole on one device.
+
+    >>> with jax.set_mesh(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))):
+    ...     layer = cx.create_sharded(lambda: cx.nn.RMSNorm(16), lambda path, cell: jax.P("x"))
+    >>> layer.weight.sharding.shard_shape((16,))
+    (2,)
+    """
+    check_rules(rule, slots)
+    tree = _build(factory, rule, slots, "create_sharded")
+    pending.before_use(ref_of(cell) for _, cell in reachable_cells(tree) if is_valid(cell))
+    return tree
+
+
+def _build(
+    factory: Callable[[], T], rule: ShardingRule | None, slots: SlotRule | None, action: str
+) -> T:
+    check_eager(action)
+    if isinstance(factory, Module):
+        refuse("factory", factory, "a function that builds the model, such as lambda: Net(rng)")
+    check_callback("factory", factory, "", "model")
+    if rule is not None:
+        check_rules(rule, slots)
+    mesh = None if jax.sharding.get_mesh().empty else jax.sharding.get_mesh()
+    with jax.set_mesh(placement.automatic_mesh(mesh) if mesh and rule else mesh):
+        program, tree, made, plain = _trace(factory, action, on_own_mesh=rule is not None)
+    warn_of_hidden_cells(tree, action)
+    if not cells(tree):
+        raise ValueError(f"{program.name} returns no cells. For plain arrays, use cx.wrap.")
+
+    types = dict(zip(made, program.output_types, strict=False))
+    if rule is None:
+        places = default_shardings(
+            tree, {cell: _by_default(aval, mesh) for cell, aval in types.items()}
+        )
+    else:
+        places = plan(tree, rule, slots)
+    everywhere = placement.everywhere(next(iter(places.values())))
+
+    # Plain arrays, and what the factory does to cells that existed before, cannot wait.
+    recipe = Recipe(program, None if rule else mesh)
+    outer = [behind_placeholder(ref) for ref in program.refs]
+    now = range(len(made), len(made) + len(plain) + len(program.written))
+    results = recipe.compute(now, lambda i: refs.load(outer[i]), [everywhere] * len(now))
+    needed = recipe.needed_state(range(len(made))) if outer else []
+    origin = FirstValues(recipe, made, {i: refs.load(outer[i]) for i in needed})
+    if mesh or rule:
+        results[: len(plain)] = [placement.put(x, everywhere) for x in results[: len(plain)]]
+    tree = _with_arrays(tree, dict(zip(map(id, plain), results, strict=False)), action)
+    refs.store_all([outer[i] for i in program.written], results[len(plain) :])
+
+    for cell, aval in types.items():
+        leave_pending(cell, aval, places.get(cell, everywhere), origin)
+    if rule is not None:
+        move(places)
+    for restart, sources in _restarts(tree) if action == "lazy" else ():
+        if sources := [cell for cell in sources if cell in types]:
+            origin.add_restart(trace(restart, []), sources, mesh)
+    return tree
+
+
+def _trace(
+    factory: Callable[[], T], action: str, *, on_own_mesh: bool
+) -> tuple[Program, T, list[Cell], list[jax.Array]]:
+    """The program gives the values of the cells that it made, then the tree's plain arrays."""
+    first_serial, trees, made, plain = next(scope.serials), [], [], []
+
+    def build(*_: object) -> list[jax.Array]:
+        trees.append(factory())
+        for _path, held in reachable(trees[0]):
+            if not isinstance(held, Cell):
+                plain.append(held)
+            elif is_valid(held) and traits(held).serial > first_serial and is_traced(ref_of(held)):
+                made.append(held)
+        values = [cell.get() for cell in made]
+        for cell in made:
+            invalidate(cell, f"is being made by {action}, and has no value yet")
+        return [*values, *plain]
+
+    # We keep the tracers of plain arrays on purpose, to find their places afterwards.
+    other_mesh = scope.on_another_mesh() if on_own_mesh else contextlib.nullcontext()
+    with other_mesh, jax.check_tracer_leaks(False):
+        return trace(build, [], name=name_of(factory)), trees[0], made, plain
+
+
+def _by_default(aval: Aval, mesh: jax.sharding.Mesh | None) -> Sharding:
+    if mesh is not None:
+        return jax.NamedSharding(mesh, aval.sharding.spec if any(aval.sharding.spec) else jax.P())
+    return jax.device_put(np.False_).sharding
+
+
+def _with_arrays(tree: T, arrays: Mapping[int, jax.Array], action: str) -> T:
+    tree = rebuild(tree, lambda _, leaf: arrays.get(id(leaf), leaf)) if arrays else tree
+    for path, held in reachable(tree) if arrays else ():
+        if is_traced(held):
+            raise TypeError(
+                f"'{path}' keeps an array in a closure or plain object, where {action} cannot put "
+                "it. Make it an attribute, or compute it with NumPy."
+            )
+    return tree
+
+
+def _restarts(tree: PyTree) -> Iterator[tuple[Callable[..., None], list[Cell]]]:
+    """For each optimiser and slow copy: a function that makes its state anew, and from what."""
+    modules = {id(n): n for _, n, _ in paths.walk(tree) if isinstance(n, Composite)}.values()
+    stacks = [(s, set(map(id, s._per_member()))) for s in modules if isinstance(s, Stack)]
+    for module in modules:
+        if followers := module._cx_followers():
+            restart, whole = _restart, module
+            for stack, stacked in reversed(stacks):
+                if id(followers[0][0]) in stacked:
+                    restart, whole = vmap(restart), stack._part(whole)
+            yield lambda *_, f=restart, x=whole: f(x), module._cx_sources()
+
+
+def _restart(module: Composite) -> None:
+    module._cx_reinitialize()

@@ -1,1 +1,0 @@
-"""`jit(memory=)`: recomputing inside gradients, just enough for a step to fit."""

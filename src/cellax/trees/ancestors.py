@@ -1,0 +1,31 @@
+"""What a module is a copy of, so that a view, a snapshot or a member has the original's path."""
+
+import weakref
+
+from cellax.core.opaque import Composite
+
+# An original may be gone, and a snapshot may be copied without end.
+_MOST_ANCESTORS = 16
+
+
+class _Token:
+    def __init__(self, module: Composite) -> None:
+        self.module = weakref.ref(module)
+
+
+# For each ancestor, and last for the module itself: a token, and the rows of a stack that it took.
+Ancestors = tuple[tuple[_Token, object], ...]
+
+
+def ancestors_of(module: Composite) -> Ancestors:
+    return module._cx_memo.setdefault(ancestors_of, ((_Token(module), None),))
+
+
+def record_copy(original: Composite, twin: Composite, rows: object = None) -> None:
+    twin._cx_memo[ancestors_of] = (*ancestors_of(original)[-_MOST_ANCESTORS:], (_Token(twin), rows))
+
+
+def living_ancestor(ancestors: Ancestors) -> Composite | None:
+    """The oldest that lives, since a passing copy may still wait for the collector."""
+    modules = (token.module() for token, _ in ancestors)
+    return next((module for module in modules if module is not None), None)

@@ -1,0 +1,76 @@
+"""From a list of members to the columns of cells that a stack is made of."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from cellax.base import numerics
+from cellax.base.types import PyTree
+from cellax.core import refs
+from cellax.core.cell import Cell
+from cellax.core.protocol import cell_like, describe
+from cellax.core.reach import reachable, reachable_cells
+from cellax.core.rows import Rows
+from cellax.program.trace import trace
+from cellax.trees.copying import substitute
+from cellax.trees.matching import Match
+from cellax.trees.paths import cell_paths
+
+Columns = dict[Cell, list[Cell]]
+
+
+def without_rows(members: list[PyTree]) -> list[PyTree]:
+    """Members that are rows of another stack, as copies. Rows that all of them have are shared."""
+    found = [{c for c in cell_paths(member) if isinstance(c, Rows)} for member in members]
+    shared = set.intersection(*found) if len(found) > 1 else set()
+    return [
+        substitute(member, {id(c): cell_like(c, c.get()) for c in rows - shared})
+        if rows
+        else member
+        for member, rows in zip(members, found, strict=True)
+    ]
+
+
+def columns_of(members: list[PyTree]) -> Columns:
+    """For each cell of the first member, the cell in its place in every member."""
+    first = members[0]
+    columns = {cell: [cell] for _, cell in reachable_cells(first)}
+    for number, member in enumerate(members[1:], start=1):
+        for cell, partner in Match(first, member, number).partners.items():
+            columns[cell].append(partner)
+    taken: set[Cell] = set()
+    for column in columns.values():
+        distinct = set(column)
+        if len(distinct) not in (1, len(column)) or not taken.isdisjoint(distinct):
+            repeated = next(cell for cell in column if cell in taken or column.count(cell) > 1)
+            raise ValueError(
+                f"{describe(repeated)} stands in several places of a Stack, but not in the same "
+                "place of every member. Share a cell among all members, or among none."
+            )
+        taken |= distinct
+    return columns
+
+
+def traced_arrays(members: list[PyTree]) -> dict[int, Cell | jax.Array]:
+    """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
+    found = [[x for _, x in reachable(member) if numerics.is_traced(x)] for member in members]
+    return {
+        id(column[0]): jnp.stack(column)
+        for column in zip(*found, strict=True)
+        if column[0] is not column[-1]
+    }
+
+
+def sample_member(factory: Callable[[], PyTree]) -> PyTree:
+    """A member to take shapes from, made without a trace of it in any other cell."""
+
+    def make_and_drop(*_: object) -> None:
+        factory()
+
+    program = trace(make_and_drop, [])
+    changed = [program.refs[i] for i in program.written]
+    before = [refs.load(ref) for ref in changed]
+    member = factory()
+    refs.store_all(changed, before)
+    return member

@@ -1,0 +1,136 @@
+"""The same model with its weights in another dtype: `view` to read them so, `astype` to copy."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from cellax.arguments.checks import check_flag, no_cells_in
+from cellax.base import numerics
+from cellax.base.messages import refuse
+from cellax.base.types import DType, PyTree
+from cellax.core.cell import Cell
+from cellax.core.kinds import Param
+from cellax.core.nodes import COMPOSITE, join
+from cellax.core.opaque import Composite, hides_arrays
+from cellax.core.protocol import cell_like, source_of, traits
+from cellax.core.reach import reachable_cells
+from cellax.core.view import Viewed
+from cellax.trees import paths
+from cellax.trees.ancestors import record_copy
+from cellax.trees.copying import Copier, refuse_originals
+from cellax.trees.module import Module
+from cellax.trees.omissions import warn_of_hidden_cells
+
+T = TypeVar("T")
+
+
+def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False) -> T:
+    """The same structure on the same cells, whose weights are read in `dtype` or without gradient.
+
+    Weights are float `Param`s, and a slow copy's of them. All other cells are as they are, so
+    statistics keep their dtype and keys advance. It copies no array, so make it where you need it.
+
+    >>> layer = cx.nn.Linear(2, 2, rng=cx.Rng(0))
+    >>> narrow = cx.view(layer, dtype=jnp.bfloat16)
+    >>> print(narrow(jnp.ones(2, jnp.bfloat16)).dtype, cx.cells(narrow) == cx.cells(layer))
+    bfloat16 True
+    """
+    check_flag("stop_gradient", stop_gradient, "whether the weights get no gradient")
+    viewer = _Viewer(None if dtype is None else _float_dtype(dtype), bool(stop_gradient))
+    if isinstance(tree, Composite) and viewer.key in tree._cx_memo:
+        return tree._cx_memo[viewer.key]
+    _check_live(tree, "view")
+    twin = viewer.copy(tree, "")
+    refuse_originals(twin, viewer.weights, viewer.finished)
+    # Equal views are one object, so they share their traces. During `__init__` a module may grow.
+    for module, its_view in viewer.modules:
+        if not isinstance(module, Module) or hasattr(module, "_cx_frozen"):
+            module._cx_memo[viewer.key] = its_view
+    return twin
+
+
+class _Viewer(Copier):
+    def __init__(self, dtype: DType | None, stop_gradient: bool) -> None:
+        super().__init__(lambda _, leaf: leaf)
+        self.dtype, self.stop_gradient = dtype, stop_gradient
+        self.key = (view, dtype, stop_gradient)
+        self.modules: list[tuple[Composite, Composite]] = []
+        self.weights: set[int] = set()
+        self.finished: list[object] = []  # What may hold the weights themselves.
+
+    def copy(self, node: PyTree, path: str) -> PyTree:
+        if isinstance(node, Cell):
+            return self.twins.setdefault(id(node), self._viewed(node))
+        if isinstance(node, Composite) and self.key in node._cx_memo:
+            self.weights.update(id(c) for _, c in reachable_cells(node) if traits(c).is_weight)
+            self.finished.append(node._cx_memo[self.key])
+            return self.finished[-1]
+        return super().copy(node, path)
+
+    def _viewed(self, cell: Cell) -> Cell:
+        converts = self.dtype is not None and jnp.issubdtype(cell.dtype, jnp.floating)
+        stops = self.stop_gradient and numerics.is_inexact(cell.dtype)
+        if not (traits(cell).is_weight and (converts or stops)):
+            return cell
+        self.weights.add(id(source_of(cell)))
+        self.finished.append(viewed := Viewed(cell, self.dtype if converts else cell.dtype, stops))
+        return viewed
+
+    def _copy_composite(self, node: Composite, path: str) -> Composite:
+        twin = self.twins[id(node)] = Composite.__new__(type(node))
+        record_copy(node, twin)
+        children = [
+            child if name in node._cx_unviewed else self.copy(child, join(path, name))
+            for name, child in COMPOSITE.children(node)
+        ]
+        COMPOSITE.rebuild(node, children, twin)
+        self.finished += [getattr(twin, name) for name in node._cx_unviewed]
+        self.modules.append((node, twin))
+        return twin
+
+
+def astype(tree: T, dtype: DTypeLike) -> T:
+    """A copy whose float `Param`s are stored in `dtype`. Kinds, ties, stacks and shardings stay.
+
+    >>> cx.cells(cx.astype(cx.nn.BatchNorm(2), jnp.bfloat16), cx.Param)
+    {'weight': Param(bfloat16[2]), 'bias': Param(bfloat16[2])}
+    """
+    dtype, copies = _float_dtype(dtype), dict[int, Cell]()
+    _check_live(tree, "astype")
+
+    def converted(_: str, leaf: object) -> object:
+        if not isinstance(leaf, Cell):
+            return leaf
+        if id(leaf) not in copies:
+            value = leaf.get()
+            if isinstance(leaf, Param) and jnp.issubdtype(leaf.dtype, jnp.floating):
+                value = value.astype(dtype)
+            copies[id(leaf)] = cell_like(leaf, value, stay=True)
+        return copies[id(leaf)]
+
+    copier = Copier(converted)
+    twin = copier.copy(tree, "")
+    refuse_originals(twin, copies)
+    for module in copier.twins.values():
+        if isinstance(module, Composite):
+            module._cx_retype()
+    return twin
+
+
+def _float_dtype(dtype: DTypeLike) -> DType:
+    try:
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jax.dtypes.canonicalize_dtype(dtype)
+    except TypeError:
+        pass
+    refuse("dtype", dtype, "a float dtype, such as jnp.bfloat16")
+
+
+def _check_live(tree: PyTree, action: str) -> None:
+    warn_of_hidden_cells(tree, action, Param)
+    leaves = [leaf for _, leaf in paths.leaves(tree)]
+    is_live_module = isinstance(tree, Composite) and hides_arrays(tree)
+    if not (is_live_module or any(isinstance(leaf, Cell) for leaf in leaves)):
+        raise TypeError(no_cells_in("tree", tree))
