@@ -31,20 +31,20 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-memory: $(VENV)/.bench
-	$(BIN)/python benchmarks/recompute_chart.py $(ARGS)
+	$(BIN)/python -m benchmarks.memory.chart $(ARGS)
 
 # These download a model, and install PyTorch.
 check-llm: $(VENV)/.llm
-	$(BIN)/python benchmarks/llm.py check
+	$(BIN)/python -m benchmarks.llm check
 
 check-gpt2: $(VENV)/.llm
-	$(BIN)/python benchmarks/llm.py gpt2
+	$(BIN)/python -m benchmarks.llm gpt2
 
 check-resnet: $(VENV)/.llm
-	$(BIN)/python benchmarks/check_resnet.py
+	$(BIN)/python -m benchmarks.resnet.check
 
 bench-llm: $(VENV)/.llm
-	$(BIN)/python benchmarks/llm.py $(ARGS)
+	$(BIN)/python -m benchmarks.llm $(ARGS)
 
 # Installs PyTorch, and writes anew the numbers that `make test` holds the layers to.
 torch-numbers: $(VENV)/.torch

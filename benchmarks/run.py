@@ -7,36 +7,14 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import calls
-import eager
-import growth
-import guards
-import memory
-import percentiles
-import readme
-import recompute
-import resnet
-import steps
-import table
-import views
+sys.path.append(str(Path(__file__).parent.parent))
+from benchmarks.common import table
+from benchmarks.memory import budgets, loops
+from benchmarks.resnet import step as resnet
+from benchmarks.steps import calls, eager, growth, guards, percentiles, readme, training, views
 
-ALL = {
-    benchmark.__name__: benchmark
-    for module in (
-        readme,
-        steps,
-        calls,
-        resnet,
-        eager,
-        percentiles,
-        guards,
-        memory,
-        recompute,
-        views,
-        growth,
-    )
-    for benchmark in module.BENCHMARKS
-}
+MODULES = readme, training, calls, resnet, eager, percentiles, guards, loops, budgets, views, growth
+ALL = {benchmark.__name__: benchmark for module in MODULES for benchmark in module.BENCHMARKS}
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]
 
 
@@ -54,7 +32,7 @@ def main() -> int:
     print(table.HEADER, flush=True)
     rows = []
     for name in options.names or ALL:
-        # A process for each, so that none inherits another's caches and heap.
+        # Each benchmark gets its own process, so that none inherits another's caches and heap.
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:

@@ -1,4 +1,4 @@
-"""A share of `benchmarks/faults.py`."""
+"""A share of `benchmarks/explain/faults.py`."""
 
 import pytest
 from planted import KINDS, Design, Learner, answer, planted

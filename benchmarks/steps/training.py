@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 
 import jax
-from learners import LEARNERS, PEERS, problem
-from table import Row
-from timing import Run, check_same, race, race_fresh
+
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Run, check_same, race, race_fresh
+from benchmarks.steps.learners import LEARNERS, PEERS, problem
 
 RATE = 0.02
 
@@ -33,7 +34,8 @@ def wide_step() -> Iterator[Row]:
 
 def first_call() -> Iterator[Row]:
     given = problem(32, 8)
-    rates = (RATE + number * 1e-6 for number in itertools.count(1))  # So no cache has the program.
+    # Each round has a new constant, so that no cache has seen its program.
+    rates = (RATE + number * 1e-6 for number in itertools.count(1))
     makers = {name: lambda make=make: make(*given, next(rates)) for name, make in LEARNERS.items()}
     check_same({name: make()() for name, make in makers.items()})
     times = race_fresh(makers, calls=1, rounds=15)

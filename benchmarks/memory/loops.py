@@ -9,10 +9,10 @@ import folx
 import jax
 import jax.numpy as jnp
 import nifty.re
-from table import Row
-from timing import check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import check_same, race
 
 BUDGET = 8 * 2**20
 

@@ -18,7 +18,7 @@ def peak_megabytes() -> float:
 def run() -> bool:
     trainer = Trainer(Llama.from_folder(model_folder(MODEL)), 8, 1e-3, 2, 0)
     tokens = np.random.default_rng(0).integers(0, 40_000, (4, 129), np.int32)
-    # Finite, but the products of layer 17 then overflow.
+    # The weights stay finite, but the products of layer 17 overflow.
     trainer.model.layers[17].post_attention_layernorm.weight[...] *= 1e25
     _, verdict = jax.block_until_ready(trainer.step(tokens))
     of_step = peak_megabytes()

@@ -1,21 +1,17 @@
 """A training step of ResNet-18, against the same model in Flax NNX's layers."""
 
 import functools
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from table import Row
-from timing import Run, check_same, race
 
 import cellax as cx
-
-sys.path.append(str(Path(__file__).parent.parent))
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Run, check_same, race
 from examples.resnet import DEPTHS, Block, Config, ResNet
 
 BATCH, SIZE, CLASSES = 8, 64, 10
@@ -38,7 +34,7 @@ def in_cellax(model: ResNet, x: jax.Array, labels: jax.Array) -> Run:
 
 
 class NnxConvNorm(nnx.Module):
-    """With the kernel of `source`, in Flax's own layout."""
+    """A convolution and a batch norm. The kernel is that of `source`, in Flax's own layout."""
 
     def __init__(self, source: cx.nn.Conv, stride: int) -> None:
         outputs, inputs, size, _ = source.weight.shape

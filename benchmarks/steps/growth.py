@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import psutil
-from learners import by_hand, in_cellax, problem
-from table import Row
-from timing import Run, race, race_fresh
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Run, race, race_fresh
+from benchmarks.steps.learners import by_hand, in_cellax, problem
 
 Work = tuple[Callable[[jax.Array], jax.Array], jax.Array]
 
@@ -93,7 +93,7 @@ def row_write() -> Iterator[Row]:
 
 
 def _growth(run: Run, count: int) -> int:
-    """How much more memory the process holds after `count` calls than after as many before."""
+    """The memory that the process gains over `count` calls, after as many to warm up."""
     sizes = []
     for _ in range(2):  # The first half fills the allocator's pools and JAX's bounded caches.
         for _ in range(count):

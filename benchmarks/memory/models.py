@@ -1,4 +1,4 @@
-"""The models of the benchmarks of `jit(memory=)`. `wrap(i, block)` places checkpoints by hand."""
+"""The models of the benchmarks of `jit(memory=)`. `wrap(i, block)` adds checkpoints by hand."""
 
 from collections.abc import Callable
 from typing import Any

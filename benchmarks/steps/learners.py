@@ -13,9 +13,9 @@ import ninjax as nj
 import numpy as np
 import optax
 from flax import nnx
-from timing import Run
 
 import cellax as cx
+from benchmarks.common.timing import Run
 
 TX = optax.adam(1e-3)
 Batch = tuple[Any, ...]  # The arguments of a step, whose leaves are x and y.

@@ -15,7 +15,7 @@ ROUNDS = 3
 Loader = Callable[[Path], int]
 
 
-# Each process imports one library alone, before the clock starts.
+# Each process imports only one of the libraries, before the clock starts.
 def ready_cellax() -> Loader:
     import jax
     from llama import Llama
@@ -49,17 +49,19 @@ def measure(load: Loader, folder: Path) -> dict[str, float]:
 
 
 def in_new_process(library: str, folder: Path) -> dict[str, float]:
-    done = subprocess.run([sys.executable, __file__, library, folder], capture_output=True)
+    command = [sys.executable, "-m", "benchmarks.llm.load", library, folder]
+    done = subprocess.run(command, capture_output=True)
     if done.returncode:
         raise RuntimeError(f"{library} failed to load {folder}:\n{done.stderr.decode()}")
     return json.loads(done.stdout)
 
 
 def run() -> bool:
-    """Comes before anything large is imported, as a child's peak starts at its parent's."""
+    """Call this before importing anything large: a child inherits its parent's peak memory."""
     from finetune_llm import MODEL, model_folder
-    from table import HEADER, Row
-    from timing import Times
+
+    from benchmarks.common.table import HEADER, Row
+    from benchmarks.common.timing import Times
 
     folder = model_folder(MODEL)
     in_new_process("cellax", folder)  # Brings the file into the page cache.
@@ -83,5 +85,4 @@ def run() -> bool:
 
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parent.parent / "examples"))
     print(json.dumps(measure(LIBRARIES[sys.argv[1]](), Path(sys.argv[2]))))

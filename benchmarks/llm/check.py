@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedModel
 
 import cellax as cx
+from benchmarks import ROOT
 
-ROOT = Path(__file__).parent.parent
 PROMPT, COUNT = "The three laws of motion were first stated by", 32
 
 
@@ -29,7 +29,7 @@ def published() -> tuple[Llama, PreTrainedModel, list[int]]:
 
 
 def their_tokens(theirs: PreTrainedModel, prompt: list[int]) -> list[int]:
-    """The bare greedy loop, which is quicker than `generate`."""
+    """Greedy decoding as a plain loop, which is quicker than their `generate`."""
     tokens, cache, last = [], None, torch.tensor([prompt])
     with torch.inference_mode():
         for _ in range(COUNT):
@@ -59,7 +59,7 @@ def check_published(ours: Llama, theirs: PreTrainedModel, prompt: list[int]) -> 
 
 
 def check_export(ours: Llama, theirs: PreTrainedModel, prompt: list[int], scratch: Path) -> None:
-    """Their model from the example's export, against ours with the adapters still apart."""
+    """Compares the example's export, loaded by `transformers`, with our unmerged adapters."""
     adapters, folder = scratch / "adapters.safetensors", scratch / "export"
     command = [sys.executable, ROOT / "examples/finetune_llm.py", ROOT / "README.md"]
     command += ["--steps=3", "--length=8", "--batch=2", "--dtype=bfloat16"]

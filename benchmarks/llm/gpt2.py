@@ -5,8 +5,9 @@ from pathlib import Path
 import transformers
 from gpt2 import Gpt2
 from huggingface_hub import snapshot_download
-from llm_check import PROMPT, check_logits
 from tokenizers import Tokenizer
+
+from benchmarks.llm.check import PROMPT, check_logits
 
 
 def run() -> bool:

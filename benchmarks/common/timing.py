@@ -1,4 +1,4 @@
-"""Times contestants side by side, in alternating rounds, so that drift hits all of them alike."""
+"""Times functions in alternating rounds, so that changes in the machine's speed affect all."""
 
 import dataclasses
 import gc
@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from table import Row
+
+from benchmarks.common.table import Row
 
 Run = Callable[[], Any]
 
@@ -30,7 +31,8 @@ class Times:
 
 
 def race(contestants: Mapping[str, Run], calls: int, rounds: int = 41) -> Times:
-    """Each round waits for the last call's result, which must depend on all the work."""
+    """Warms up and times each contestant. A round waits only for the result of its last call,
+    so that result must depend on all the work."""
     for run in contestants.values():
         jax.block_until_ready([run(), run()])
     return race_fresh(
@@ -39,10 +41,11 @@ def race(contestants: Mapping[str, Run], calls: int, rounds: int = 41) -> Times:
 
 
 def race_fresh(makers: Mapping[str, Callable[[], Run]], calls: int, rounds: int) -> Times:
-    """As `race`, with no warm-up. Each round times what a maker returns, and not the making."""
+    """As `race`, with no warm-up. In each round, a maker returns a new function to time."""
     times: dict[str, list[float]] = {name: [] for name in makers}
     gc.collect()
-    gc.freeze()  # Else whoever sets off a full collection pays for all that the others hold.
+    # Without this, a contestant that triggers a full collection pays for the others' objects too.
+    gc.freeze()
     for number in range(rounds):
         for name in list(makers)[:: -1 if number % 2 else 1]:
             run = makers[name]()

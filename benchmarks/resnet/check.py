@@ -1,7 +1,7 @@
 """The published ResNet-18 against `transformers` on PyTorch, in float32. It needs a download."""
 
+import argparse
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,9 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from sklearn.datasets import load_sample_images
-from table import setting
 
 import cellax as cx
-
-sys.path.append(str(Path(__file__).parent.parent))
+from benchmarks.common.table import setting
 from examples.resnet import ResNet
 
 MODEL = "timm/resnet18.a1_in1k"
@@ -47,6 +45,7 @@ def their_model(folder: Path) -> torch.nn.Module:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(setting(["jax", "transformers", "torch"]))
     folder = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"]))
     ours, theirs = ResNet.from_folder(folder), their_model(folder)
@@ -54,7 +53,7 @@ def main() -> None:
     cases = [
         ("In inference", photos[:, 100:324, 200:424], False),
         ("In training, at an odd size", photos[:, ::3, ::5][:, :97, :123], True),
-        ("With the statistics that this left", photos[:, 100:324, 200:424], False),
+        ("In inference, with the updated statistics", photos[:, 100:324, 200:424], False),
     ]
     forward = cx.jit(lambda x, train: ours(x, train=train), static_argnums=1)
     for name, pictures, train in cases:

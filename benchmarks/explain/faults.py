@@ -6,22 +6,22 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental import checkify
 
 import cellax as cx
+from benchmarks import ROOT
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/diagnose"))
+sys.path.append(str(ROOT / "tests/diagnose"))
 from planted import KINDS, Case, Design, Learner, answer, planted
 
 CASES = 200
 
 
 def peers() -> dict[str, Callable[..., str | None]]:
-    """Each runs the plain gradient of a snapshot, and gives all that it says of a fault."""
+    """JAX's own tools. Each runs the gradient of a snapshot, and returns its report or None."""
     gradient = jax.value_and_grad(lambda net, x, key: net(x, key))
     plain, checked = jax.jit(gradient), jax.jit(checkify.checkify(gradient, checkify.float_checks))
 

@@ -14,7 +14,10 @@ import jax
 
 @dataclasses.dataclass
 class Row:
-    """Our figure for some work beside another's, in seconds ("s"), bytes ("B") or a count ("")."""
+    """Our figure for some work beside another's, in seconds ("s"), bytes ("B") or a count ("").
+
+    The goal, if any, is an upper bound: `most_ratio` on the ratio, or `most` on our figure.
+    """
 
     work: str
     other: str

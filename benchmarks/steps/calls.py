@@ -9,12 +9,21 @@ import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from learners import LEARNERS, PEERS, Batch, NnxNetwork, by_hand, forward, guarded, problem
-from steps import RATE
-from table import Row
-from timing import Run, check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Run, check_same, race
+from benchmarks.steps.learners import (
+    LEARNERS,
+    PEERS,
+    Batch,
+    NnxNetwork,
+    by_hand,
+    forward,
+    guarded,
+    problem,
+)
+from benchmarks.steps.training import RATE
 
 BY_HAND = "JAX by hand"
 

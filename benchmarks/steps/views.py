@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from learners import TX, forward, problem, threaded
-from table import Row
-from timing import check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import check_same, race
+from benchmarks.steps.learners import TX, forward, problem, threaded
 
 MEMBERS = 32
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from llama import Config, Decoder, attend, rotate
-from llm_check import COUNT, check_published, published, their_tokens
-from table import HEADER
-from timing import race
 
 import cellax as cx
+from benchmarks.common.table import HEADER
+from benchmarks.common.timing import race
+from benchmarks.llm.check import COUNT, check_published, published, their_tokens
 
 CACHE = 4096
 

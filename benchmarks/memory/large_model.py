@@ -1,7 +1,6 @@
-"""XLA's figures for the step of a model of 7B parameters on 64 virtual devices. Nothing runs.
+"""XLA's figures for the step of a model of 7B parameters on 64 virtual devices. Nothing runs."""
 
-python benchmarks/large_model.py
-"""
+import argparse
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ def by_rows(x: jax.Array) -> jax.Array:
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """In blocks of queries, since the CPU has no fused attention."""
+    """Causal attention, one block of queries at a time, since the CPU has no fused attention."""
 
     def block(start: jax.Array, q: jax.Array) -> tuple[jax.Array, jax.Array]:
         mask = jnp.arange(TOKENS) <= start + jnp.arange(QUERIES)[:, None]
@@ -73,6 +72,7 @@ def along_last_axis(path: str, cell: cx.Cell) -> P:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     jax.config.update("jax_num_cpu_devices", DEVICES)
     with jax.set_mesh(jax.make_mesh((DEVICES,), ("data",), (jax.sharding.AxisType.Auto,))):
         learner = cx.lazy(Learner, along_last_axis)

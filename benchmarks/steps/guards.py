@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from learners import threaded
-from table import Row
-from timing import Run, check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Run, check_same, race
+from benchmarks.steps.learners import threaded
 
 ADAM = optax.adam(1e-3)
 

@@ -3,17 +3,17 @@
 import functools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from learners import threaded, trailing
-from table import Row
-from timing import check_same, race
 
 import cellax as cx
+from benchmarks import ROOT
+from benchmarks.common.table import Row
+from benchmarks.common.timing import check_same, race
+from benchmarks.steps.learners import threaded, trailing
 
 TX, NORM_RATE = optax.adam(1e-2), 0.01
 
@@ -43,7 +43,7 @@ def guarded_step(state: Any, x: jax.Array, y: jax.Array) -> tuple[Any, jax.Array
 
 
 def readme_step() -> Iterator[Row]:
-    page, names = (Path(__file__).parent.parent / "README.md").read_text("utf-8"), {}
+    page, names = (ROOT / "README.md").read_text("utf-8"), {}
     exec(re.findall(r"(?s)```python\n(.*?)```", page)[0], names)
     learner, batch = names["Learner"](cx.Rng(0)), (names["x"], names["y"])
     net = cx.read(cx.cells(learner.net))

@@ -1,6 +1,6 @@
 """Draws time against memory: `jit(memory=)` beside checkpoints by hand and JAX's policies.
 
-Our budgets are what a checkpoint around each block needs, under each policy.
+The budgets are the memory that a checkpoint around each block needs, under each policy.
 """
 
 import argparse
@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 from matplotlib.figure import Figure
-from recompute import AMPLE, MIB, Measured, measure
-from recompute_models import Transformer, UNet, Wrap
-from table import setting
-from timing import Times, check_same, race_fresh
 
 import cellax as cx
+from benchmarks.common.table import setting
+from benchmarks.common.timing import Times, check_same, race_fresh
+from benchmarks.memory.budgets import AMPLE, MIB, Measured, measure
+from benchmarks.memory.models import Transformer, UNet, Wrap
 
 PLAIN, OURS = "Nothing recomputed", "jit(memory=)"
 UNBATCHED = "Each, dots_with_no_batch_dims_saveable"
@@ -44,14 +44,14 @@ def by_hand(name: str, model: Any) -> dict[str, Measured]:
         options[TWO_LEVELS] = {"remat": 2}
         return {way: measure(Transformer(scan), AMPLE) for way, scan in options.items()}
     wraps = {way: checkpoints(policy) for way, policy in POLICIES.items()}
-    if "U-Net" in name:  # This policy keeps no convolution, so it is the same as none.
+    if "U-Net" in name:  # This policy saves no convolution, so it equals having no policy.
         del wraps[UNBATCHED]
     wraps[HALF] = checkpoints(None, every=2)
     return {way: measure(model, AMPLE, wrap) for way, wrap in wraps.items()}
 
 
 def within(model: Any, budget: int) -> Measured:
-    """Or else within the least budget that holds."""
+    """Measures the model in `budget`, or if it cannot fit that, in the least that it can."""
     try:
         return measure(model, budget)
     except ValueError as error:

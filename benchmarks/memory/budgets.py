@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from recompute_models import Transformer, UNet, Wrap, unwrapped
-from table import Row
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.memory.models import Transformer, UNet, Wrap, unwrapped
 
 MIB, AMPLE = 2**20, 2**40
 _compiles: list[str] = []

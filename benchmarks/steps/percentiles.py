@@ -1,14 +1,14 @@
-"""`Normalize("perc")`, beside the two percentiles that it stands for."""
+"""`Normalize("perc")`, against two calls of `jnp.percentile`."""
 
 import functools
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from table import Row
-from timing import check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import check_same, race
 
 
 @jax.jit
@@ -20,7 +20,7 @@ def by_sorting(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def percentiles() -> Iterator[Row]:
     for size, calls, goal in [(2**18, 1, 0.33), (1024, 100, 1)]:
         x, norm = jax.random.normal(jax.random.key(0), (size,)), cx.Normalize("perc")
-        # Debiased, the average of one batch is that batch's value.
+        # The average is debiased, so after one batch it equals that batch's percentiles.
         update = cx.jit(functools.partial(norm, update=True))
         runs = {"cellax": functools.partial(update, x)}
         runs["two `jnp.percentile`"] = functools.partial(by_sorting, x)

@@ -12,11 +12,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from learners import NnxNetwork, forward, problem
-from table import Row
-from timing import Times, check_same, race
 
 import cellax as cx
+from benchmarks.common.table import Row
+from benchmarks.common.timing import Times, check_same, race
+from benchmarks.steps.learners import NnxNetwork, forward, problem
 
 DEPTH = 8
 
@@ -82,8 +82,8 @@ print(now() - start, theirs)
 
 
 def importing() -> Iterator[Row]:
-    """cellax imports both, so each fresh process gives both times."""
-    compileall.compile_dir(Path(cx.__file__).parent, quiet=1)  # As pip does for the others.
+    """cellax imports JAX and Optax, so one fresh process gives both times."""
+    compileall.compile_dir(Path(cx.__file__).parent, quiet=1)  # pip compiled the others.
     outputs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]) for _ in range(11)]
     ours, theirs = ([float(output.split()[i]) for output in outputs] for i in (0, 1))
     other = "`import jax, optax`"
