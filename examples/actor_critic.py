@@ -37,7 +37,7 @@ class Block(cx.Module):
 class Network(cx.Module):
     def __init__(self, inputs: int, outputs: int, rng: cx.Rng) -> None:
         self.embed = cx.nn.Linear(inputs, WIDTH, rng=rng)
-        self.blocks = cx.LayerScan(lambda: Block(rng), 2)  # Traced once, however deep.
+        self.blocks = cx.LayerScan(lambda: Block(rng), 2)  # Traces one block for all.
         self.head = cx.nn.Linear(WIDTH, outputs, rng=rng, weight_init=jax.nn.initializers.zeros)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -118,7 +118,7 @@ def rollouts(agent: Any, envs: Any, seed: int) -> Any:
     while True:
         seen, actions, steps = [obs], [], []
         for _ in range(HORIZON):
-            live = ~done  # After an episode's end, one step goes to the reset.
+            live = ~done  # Gymnasium spends the step after an episode on the reset.
             actions.append(np.asarray(agent.act(obs, explore=True)))
             obs, reward, terminal, cut, _ = envs.step(actions[-1] + envs.single_action_space.start)
             done = terminal | cut

@@ -18,7 +18,7 @@ import cellax as cx
 
 
 class Ensemble(cx.Module):
-    """Acts like one agent, in as many times more environments as it has members."""
+    """Has the methods of one agent, and gives each member its own share of the environments."""
 
     def __init__(self, features: int, actions: int, count: int) -> None:
         seeds = iter(range(count))

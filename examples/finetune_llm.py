@@ -81,7 +81,7 @@ class Trainer(cx.Module):
         return cx.smap(self.loss, reduce="mean")(tokens[:, None])
 
     def merged(self) -> Llama:
-        """The model with its adapters added into the weights. The trainer keeps them apart."""
+        """The model with its adapters added into the weights. The trainer is not changed."""
         model = self.model
         for path in self.adapted:
             model = cx.replace(model, path, Adapted.merged)
@@ -103,7 +103,7 @@ def read_text(path: Path) -> str:
 
 
 def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows to train on, and the last tenth, or at most 32, to hold out."""
+    """Cuts the tokens into rows, and holds out the last tenth of them, but at most 32."""
     count = len(tokens) // (length + 1)
     if count < 2:
         raise ValueError(
@@ -156,7 +156,7 @@ def main() -> None:
     args = parse_arguments()
     try:
         text = read_text(args.text)
-        if args.export:  # Now, so that a wrong folder costs no training.
+        if args.export:  # Checked before training, so that a wrong folder wastes no time.
             make_empty_folder(args.export)
         folder = model_folder(args.model, COMPANIONS if args.export else ())
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))

@@ -32,7 +32,7 @@ class Trainer(cx.Module):
     ) -> None:
         self.model, self.frozen, self.dtype = model, frozen, dtype
         self.opt = cx.Optimizer(model.fc if frozen else model, optax.adam(rate))
-        # It follows closely at first, so that a short run is not averaged with its start.
+        # The rate starts high, so that the initial weights do not dominate a short run's average.
         self.average = cx.SlowModel(model, rate=lambda count: jnp.maximum(9 / (10 + count), 0.01))
 
     def logits(self, model: ResNet | cx.SlowModel, pictures: jax.Array, train: bool) -> jax.Array:
@@ -74,7 +74,7 @@ def with_new_head(folder: Path, config: Config, seed: int) -> ResNet:
 
 def save_result(path: Path, average: cx.SlowModel, classes: list[str]) -> None:
     metadata = {"classes": classes, "config": dataclasses.asdict(average.config)}
-    # The average's count of updates is no part of the model.
+    # `_count` is the average's number of updates, which the model does not have.
     cx.save(path, average, metadata=metadata, rename=lambda at: None if at == "_count" else at)
 
 
@@ -141,7 +141,7 @@ def main() -> None:
     def batch_of(rows: np.ndarray) -> np.ndarray:
         return np.stack([pictures[row] for row in rows])
 
-    # The digits are unlike photographs, so the backbone has further to go.
+    # The digits are unlike photographs, so they need a higher learning rate.
     peak = args.rate or (1e-2 if args.freeze else 1e-3 if args.folder else 4e-3)
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, args.steps // 10, args.steps)
     trainer = Trainer(model, rate, args.freeze, args.dtype)
@@ -154,7 +154,7 @@ def main() -> None:
     save_result(args.out, trainer.average, list(classes))
     print(f"Saved the averaged weights to {args.out}")
 
-    # Filling up the last batch spares a second compilation.
+    # The last batch is padded to the same size, so that it does not compile again.
     batch = min(args.batch, len(held_out))
     batches = np.resize(held_out, (math.ceil(len(held_out) / batch), batch))
     guesses = np.concatenate([trainer.predict(batch_of(rows)) for rows in tqdm(batches, "Testing")])

@@ -81,7 +81,7 @@ class Gpt2(cx.Module):
 
 
 def to_our_layout(name: str, array: np.ndarray) -> np.ndarray | dict[str, np.ndarray]:
-    if name.endswith((".attn.bias", ".attn.masked_bias")):  # The causal mask, which is no weight.
+    if name.endswith((".attn.bias", ".attn.masked_bias")):  # This is the causal mask.
         return {}
     if name.endswith(("c_attn.weight", "c_fc.weight", "c_proj.weight")):  # Stored as (in, out).
         array = array.T

@@ -117,7 +117,7 @@ def rope_stretch(entries: dict[str, Any]) -> float | tuple[float, ...]:
         return 1.0
     if entries["rope_type"] == "linear":
         return entries["factor"]
-    # Llama 3 stretches the waves that turn seldom within its first context, and not the quick ones.
+    # Llama 3 lowers only the frequencies that complete few turns within its original context.
     half = entries["hidden_size"] // entries["num_attention_heads"] // 2
     context = entries.get("original_max_position_embeddings") or entries["max_position_embeddings"]
     turns = context * entries["rope_theta"] ** (-np.arange(half) / half) / (2 * np.pi)
@@ -146,7 +146,7 @@ def rotate(x: jax.Array, positions: jax.Array, theta: float, stretch: Any = 1.0)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array) -> jax.Array:
-    """Causal attention, in which several heads of queries share one of keys and values."""
+    """Causal grouped-query attention: several query heads share one head of keys and values."""
     grouped = q.reshape(len(k), -1, *q.shape[1:])
     scores = jnp.einsum("hgtd,hsd->hgts", grouped, k) / q.shape[-1] ** 0.5
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))  # For the softmax.
@@ -221,7 +221,7 @@ class Llama(cx.Module):
         """Writes the model for `transformers`, with the tokenizer and settings in `source`."""
         cx.save(folder / "model.safetensors", {"model": self}, unstack=True)
         entries = json.loads((source / "config.json").read_bytes())
-        # Else `transformers` would round the weights to the published dtype.
+        # Without this, `transformers` would round the weights to the published dtype.
         entries["dtype"] = entries["torch_dtype"] = self.norm.weight.dtype.name
         (folder / "config.json").write_text(json.dumps(entries, indent=2) + "\n")
         for name in COMPANIONS:
@@ -239,7 +239,7 @@ class Llama(cx.Module):
 class Decoder(cx.Module):
     """Greedy generation, from the layers' weights as they are now.
 
-    It holds the layers apart, because a scan would copy each layer's weights and cache out of the
+    It unstacks the layers, because a scan would copy each layer's weights and cache out of the
     stack for every token.
     """
 

@@ -76,7 +76,7 @@ def read_digits(size: int) -> Classes:
 
 
 def hold_out(labels: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and a fifth of each class. A class's only picture is trained on."""
+    """The indices to train on, and to hold out: a fifth of each class, but not its only picture."""
     training, held_out = [], []
     for label in np.unique(labels):
         rows = random.permutation(np.flatnonzero(labels == label))

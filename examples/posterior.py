@@ -26,7 +26,7 @@ WAVES, HARMONICS, HELD_OUT_FROM = 48, 3, 1997
 
 
 def features(years: jax.Array, log_length: jax.Array) -> jax.Array:
-    """Columns whose weights are standard normal beforehand, in ppm."""
+    """The design matrix in ppm, scaled for weights with a standard normal prior."""
     t = (years - 1980)[:, None]
     trend = jnp.hstack([100 * t**0, 2 * t, 0.05 * t**2])
     cycle = 2 * jnp.pi * t * jnp.arange(1, HARMONICS + 1)[None]

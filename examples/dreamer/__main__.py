@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 import cellax as cx
 
-TURNS = 10  # In a round. Between rounds, the run reports, and may save or stop.
+TURNS = 10  # Turns of play and learning in a round. A run reports, saves or stops between rounds.
 ROUND = TURNS * Games.COUNT
 SETTINGS = ["env", "seed", "replay"]  # A run cannot change these when it resumes.
 
@@ -92,7 +92,7 @@ class Run:
                     tqdm.write("Skipped an update. To find the cause takes a minute or two.")
                     tqdm.write(str(verdict.explain(self.learn)))
                     self.has_explained = True
-        self.has_explained &= refused > 0  # Once for each streak of rounds with refusals.
+        self.has_explained &= refused > 0  # Explain again only after a round with no refusal.
         line = {"steps": self.steps, "refused": refused} | cx.metrics(self.agent)
         return line | ({"return": np.mean(self.games.returns)} if self.games.returns else {})
 
@@ -115,7 +115,7 @@ def main() -> int:
 
     def stop_after_this_round(number: int, _: object) -> None:
         signals.append(number)
-        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+        signal.signal(number, signal.SIG_DFL)  # A second signal stops the run at once.
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop_after_this_round)

@@ -85,7 +85,7 @@ class Agent(cx.Module):
         discounts = DISCOUNT * jax.nn.sigmoid(frozen.world.goes_on(x[1:])[..., 0])
         returns = lambda_returns(frozen.world.reward(x[1:]), discounts, values[1:])
         self.value.add(values[0])
-        # An imagined step counts by the chance that its episode has lasted so long.
+        # An imagined step is weighted by the chance that its episode has not ended yet.
         weights = jnp.vstack([~steps.is_terminal.ravel(), discounts[:-1]]).cumprod(0)
         actor_loss = self.actor.loss(x[:-1], actions, returns, values[:-1])
         critic_loss = self.critic.loss(x[:-1], returns, self.slow_critic(x[:-1]))

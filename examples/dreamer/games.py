@@ -67,7 +67,7 @@ def make(name: str) -> gym.Env:
 
 
 class Game:
-    """An episode follows from its seed and its actions, so those are all that is saved of it."""
+    """One copy of a task. Its seed and actions determine the episode, so only those are saved."""
 
     def __init__(self, name: str, seed: int, actions: list[int]) -> None:
         self.env = make(name)

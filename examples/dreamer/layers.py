@@ -32,7 +32,7 @@ class Activated(cx.Module):
 
 
 class Mlp(cx.Module):
-    """With `silent`, it gives zeros until it has learnt."""
+    """One hidden layer. With `silent`, the output layer starts at zero."""
 
     def __init__(self, inputs: int, outputs: int, rng: cx.Rng, silent: bool = False) -> None:
         zeros = dict.fromkeys(["weight_init", "bias_init"], jax.nn.initializers.zeros)
@@ -44,7 +44,7 @@ class Mlp(cx.Module):
 
 
 class TwoHot(cx.Module):
-    """Predicts a number as a distribution over bins, so its gradient has the same size for any."""
+    """Predicts a number as a distribution over bins, so gradients do not grow with its scale."""
 
     BINS, LARGEST = 41, 10.0
 
@@ -57,8 +57,8 @@ class TwoHot(cx.Module):
 
     def loss(self, x: jax.Array, *targets: jax.Array) -> jax.Array:
         """The sum of the cross-entropies. Each target is shared by the two bins around it."""
-        place = (symlog(jnp.stack(targets)) / self.LARGEST).clip(-1, 1)
-        distance = abs(((place + 1) / 2 * (self.BINS - 1))[..., None] - jnp.arange(self.BINS))
+        position = (symlog(jnp.stack(targets)) / self.LARGEST).clip(-1, 1)
+        distance = abs(((position + 1) / 2 * (self.BINS - 1))[..., None] - jnp.arange(self.BINS))
         return -(jax.nn.relu(1 - distance).sum(0) * jax.nn.log_softmax(self.net(x))).sum(-1)
 
 
@@ -82,7 +82,7 @@ class Vectors(cx.Module):
 
 
 class Pictures(cx.Module):
-    """The same for pictures. Each convolution halves them, until no side is longer than 6."""
+    """The encoder and decoder for pictures. Convolutions halve them until no side exceeds 6."""
 
     def __init__(self, shape: tuple[int, ...], features: int, rng: cx.Rng) -> None:
         *self.sides, colours = shape

@@ -9,10 +9,10 @@ import cellax as cx
 
 
 class Step(NamedTuple):
-    """An observation, and how it came about."""
+    """An observation, with the action that led to it and what that action earned."""
 
     observation: jax.Array
-    action: jax.Array  # The one before it.
+    action: jax.Array  # The action before the observation.
     reward: jax.Array
     is_first: jax.Array
     is_terminal: jax.Array

@@ -17,7 +17,7 @@ FRAMES, SEEN, DREAMS = 10, 2, 2
 
 
 class Log:
-    """Keeps the first `lines` of the file. A run that was killed may have written more."""
+    """The log file, cut back to `lines`, since a killed run may have logged past its checkpoint."""
 
     def __init__(self, path: Path, lines: int) -> None:
         self.path = path

@@ -29,7 +29,7 @@ class Belief(NamedTuple):
 
 
 def log_probabilities(logits: jax.Array) -> jax.Array:
-    """Mixed with a little of the uniform distribution, which keeps divergences bounded."""
+    """A log-softmax, mixed with a little of the uniform distribution to keep the KL bounded."""
     return jnp.log((1 - UNIFORM) * jax.nn.softmax(logits) + UNIFORM / logits.shape[-1])
 
 
@@ -55,7 +55,7 @@ class Dynamics(cx.Module):
         return log_probabilities(self.prior(memory).reshape(*memory.shape[:-1], LATENTS, CLASSES))
 
     def draw(self, logp: jax.Array) -> jax.Array:
-        """A sample, which has the gradient of its probabilities."""
+        """A one-hot sample, with the straight-through gradient of its probabilities."""
         sample, p = jax.nn.one_hot(jax.random.categorical(self.rng(), logp), CLASSES), jnp.exp(logp)
         return (sample + (p - stop_gradient(p))).reshape(len(logp), -1)
 
@@ -64,7 +64,7 @@ class Dynamics(cx.Module):
         return Belief(memory, self.draw(self.expect(memory)))
 
     def observe(self, belief: Belief, step: Step, seen: jax.Array) -> tuple[Belief, jax.Array]:
-        """`seen` is the encoded observation. Also returns what the latents were drawn from."""
+        """The new belief and its log-probabilities, given the encoded observation `seen`."""
         memory = jnp.where(step.is_first[:, None], 0, self.advance(belief, step.action))
         logits = self.posterior(jnp.concatenate([memory, seen], -1))
         logp = log_probabilities(logits.reshape(-1, LATENTS, CLASSES))
@@ -100,6 +100,6 @@ class World(cx.Module):
         }
         for name, loss in losses.items():
             self.losses[name].add(loss)
-        # The latents are pulled, more weakly, toward what can be predicted.
+        # The representation loss pulls the posterior toward the prior, with a smaller weight.
         surprise = jnp.maximum(divergence(posterior, stop_gradient(prior)), FREE_NATS)
         return jnp.mean(sum(losses.values()) + REPRESENTATION * surprise), beliefs
