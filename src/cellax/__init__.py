@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from cellax import nn, util
+from cellax import _pickling, nn, util
 from cellax.base.warning import CellWarning
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
@@ -92,7 +92,4 @@ __all__ = [
     "write",
 ]
 
-# Pickles, and the repr of a class, then name the public path.
-for _module in _sys.modules[__name__], nn, util:
-    for _name in set(_module.__all__) - {"nn", "util"}:
-        getattr(_module, _name).__module__ = _module.__name__
+_pickling.keep_names(_sys.modules[__name__])

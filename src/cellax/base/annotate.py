@@ -2,8 +2,6 @@
 
 import contextlib
 import types
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,12 +10,12 @@ from jax.extend.core import JaxprEqn
 
 from cellax.private_jax import internals
 
-# The wrappers that do nothing but annotate the calls of a module's method.
-wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+# The attribute under which an annotating wrapper holds its method. Cloudpickles hold this name.
+ANNOTATED_METHOD = "_cx_annotated"
 
 
 class _Name(str):
-    """JAX and the profiler see only its text."""
+    """The name of a scope, with an object attached. JAX and the profiler see only the text."""
 
     annotation: object
 
@@ -33,7 +31,7 @@ def annotated(annotation: object, text: str = "") -> contextlib.AbstractContextM
 
 
 def annotations_of(eqn: JaxprEqn) -> list[object]:
-    """Outermost first, since the start of the program that holds `eqn`."""
+    """The annotations of `eqn`, outermost first. Those around its jaxpr are not included."""
     return [name.annotation for name, _ in internals.scopes_of(eqn) if isinstance(name, _Name)]
 
 
@@ -41,4 +39,6 @@ def as_written(fn: Any) -> Any:
     """A function or bound method without the wrapper that annotates its calls."""
     if isinstance(fn, types.MethodType):
         return types.MethodType(as_written(fn.__func__), fn.__self__)
-    return vars(fn)["__wrapped__"] if isinstance(fn, types.FunctionType) and fn in wrappers else fn
+    # A user's `functools.wraps` copies the attribute, but then `__wrapped__` is another function.
+    method = vars(fn).get(ANNOTATED_METHOD) if isinstance(fn, types.FunctionType) else None
+    return method if method and method is vars(fn).get("__wrapped__") else fn

@@ -1,8 +1,9 @@
-"""What a transform returns: a function that binds as a method, and that a copy rebinds."""
+"""What a transform returns: a callable that can be a method, and is copied with its module."""
 
+import sys
 import types
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 from cellax.arguments.checks import check_function
 from cellax.core.opaque import Composite
@@ -21,7 +22,7 @@ class Transformed(Composite):
         self.__wrapped__ = self._fn = fn
 
     def __set_name__(self, owner: type, name: str) -> None:
-        # The label goes inside, where a cached call does not pay for it.
+        # Annotate the inner function, so that a call that hits the cache pays nothing for it.
         if isinstance(self._fn, Transformed):
             self._fn.__set_name__(owner, name)
         elif issubclass(owner, Module) and should_annotate(name, self._fn):
@@ -29,6 +30,12 @@ class Transformed(Composite):
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | types.MethodType:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A compiled method of ours, such as `SlowModel.update`, is pickled by name, not by code.
+        owner, _, name = vars(self).get("__qualname__", "").partition(".")
+        is_ours = getattr(getattr(sys.modules["cellax"], owner, None), name, None) is self
+        return f"{owner}.{name}" if is_ours else super().__reduce_ex__(protocol)
 
     def _cx_parts(self) -> dict[str, Any]:
         # A transformed module keeps its paths; a function or method owns no cells.

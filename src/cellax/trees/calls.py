@@ -1,4 +1,4 @@
-"""Labels each traced call of a module's method, and tells from the labels where an equation is."""
+"""Annotates each traced call of a module's method, so that an equation has its module's path."""
 
 import dataclasses
 import functools
@@ -10,27 +10,28 @@ from typing import Any, NamedTuple, Self
 
 from jax.extend.core import JaxprEqn
 
-from cellax.base.annotate import annotated, annotations_of, wrappers
+from cellax.base.annotate import ANNOTATED_METHOD, annotated, annotations_of
+from cellax.base.types import Args, Kwargs
 from cellax.core.cell import Cell
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite
 from cellax.private_jax.internals import is_eager
 from cellax.trees.ancestors import Ancestors, ancestors_of
 
-Parts = tuple[str | None, ...]  # Those of a path, with None for the index of a stack's member.
+Parts = tuple[str | None, ...]  # A path, split at its dots. None stands for a stack's index.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """The label of a method. It holds no module, and nothing about the caller, since a cached
-    trace may serve another."""
+    """The annotation of one call of a method. It holds neither the module, which it would keep
+    alive, nor anything about the caller, since a cached trace may serve another caller."""
 
     cls: type
     ancestors: Ancestors
-    inner: Mapping[object, Parts]  # The first path of each module in it, by its token.
+    inner: Mapping[object, Parts]  # The first path of each submodule, keyed by its token.
 
     def find(self, other: "Call") -> tuple[Parts, list[object]] | None:
-        """The path of `other`, or of what it is a copy of, and the rows that the copies took."""
+        """The path of `other`'s module or its original, and the rows that each copy selected."""
         for i, (token, _) in reversed(list(enumerate(other.ancestors))):
             if token in self.inner:
                 return self.inner[token], [r for _, r in other.ancestors[i + 1 :] if r is not None]
@@ -40,7 +41,7 @@ class Call:
 class CallStack(NamedTuple):
     """The methods that were running as an equation was traced.
 
-    A walker starts with `CallStack()`, and enters an equation's programs with `place.at(eqn)`.
+    To walk a jaxpr, start with `CallStack()`, and use `stack.at(eqn)` for an equation's sub-jaxprs.
     """
 
     calls: tuple[Call, ...] = ()
@@ -54,9 +55,9 @@ class CallStack(NamedTuple):
         return self.calls[-1].cls if self.calls else None
 
     def path(self, rows: Mapping[object, int] | None = None) -> str:
-        """That of the innermost module, from the outermost, as in `cells`.
+        """The path from the outermost module to the innermost, written as in `cells`.
 
-        With `rows`, it holds the index in each stack. `rows` has the present row of each loop.
+        Given `rows`, the current iteration of each loop, it includes the index into each stack.
         """
         return ".".join(_path(self.calls, rows)) if self.calls else ""
 
@@ -72,7 +73,7 @@ def _path(calls: Sequence[Call], rows: Mapping[object, int] | None) -> list[str]
 
 
 def _indices(choices: list[Any], rows: Mapping[object, int]) -> list[int | None]:
-    """One for each stack. Several rows are a smaller stack, which the next choice is from."""
+    """One index for each stack. `stack[2:][1]` makes two choices, which give the one index 3."""
     indices: list[Any] = []
     for choice in (rows.get(choice, choice) for choice in choices):
         if indices and isinstance(among := indices[-1], range | tuple):
@@ -93,7 +94,7 @@ _running = _Running()
 
 
 def outermost_module() -> Composite | None:
-    """Of those whose method is being traced."""
+    """The outermost of the modules that have a method being traced right now."""
     return _running.modules[0][0] if _running.modules else None
 
 
@@ -106,23 +107,28 @@ def should_annotate(name: str, value: object) -> bool:
 
 
 def annotating_calls(method: Callable[..., Any]) -> Callable[..., Any]:
+    # Cloudpickle stores this wrapper's code with a script's class, so it uses just one global.
     @functools.wraps(method)
-    def labelling(*args: Any, **kwargs: Any) -> Any:
-        if is_eager() or not args or not _is_built(module := args[0]):
-            return method(*args, **kwargs)
-        outer = _running.modules
-        if outer and outer[-1][0] is module:
-            return method(*args, **kwargs)
-        call = Call(type(module), ancestors_of(module), _modules_in(module))
-        _running.modules = (*outer, (module, call))
-        try:
-            with annotated(call, _name(call, [caller for _, caller in outer])):
-                return method(*args, **kwargs)
-        finally:
-            _running.modules = outer
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call_annotated(method, args, kwargs)
 
-    wrappers.add(labelling)
-    return labelling
+    vars(wrapper)[ANNOTATED_METHOD] = method
+    return wrapper
+
+
+def call_annotated(method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if is_eager() or not args or not _is_built(module := args[0]):
+        return method(*args, **kwargs)
+    outer = _running.modules
+    if outer and outer[-1][0] is module:
+        return method(*args, **kwargs)
+    call = Call(type(module), ancestors_of(module), _modules_in(module))
+    _running.modules = (*outer, (module, call))
+    try:
+        with annotated(call, _name(call, [caller for _, caller in outer])):
+            return method(*args, **kwargs)
+    finally:
+        _running.modules = outer
 
 
 def _is_built(module: object) -> bool:
