@@ -20,6 +20,7 @@ from cellax.base.warning import warn
 from cellax.core.opaque import Composite, Opaque
 
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_HASHABLE = "hashable, such as a number or a tuple"
 
 
 def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
@@ -41,7 +42,7 @@ def check_callback(name: str, fn: object, parameters: str, result: str) -> None:
     plain = _as_written(fn)
     inner = plain.func if isinstance(plain, functools.partial) else plain
     if hasattr(inner.__init__ if isinstance(inner, type) else inner, "__wrapped__"):  # type: ignore[misc]
-        return  # A decorator may supply some of the arguments that it shows.
+        return  # A decorator may itself supply some of the arguments in the signature.
     try:
         signature = inspect.signature(plain, follow_wrapped=False)
     except (TypeError, ValueError):  # Some built-in functions have none.
@@ -60,11 +61,6 @@ def _as_written(fn: Any) -> Any:
     return as_written(fn.__call__ if is_module else fn)
 
 
-def check_transformation(name: str, tx: object) -> None:
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        refuse(name, tx, "an optax transformation, such as optax.adam(1e-3)")
-
-
 def check_count(count: object, name: str) -> None:
     if count is not None and (
         isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1
@@ -81,9 +77,8 @@ def check_integers(name: str, value: Any, wanted: str, single: Any = int) -> Non
     """For one integer of the type `single`, or several of any type."""
     if isinstance(value, single | Iterator):  # To look into an iterator would use it up.
         return
-    if isinstance(value, Opaque | Mapping) or not is_iterable(value):
-        refuse(name, value, wanted)
-    if not all(map(is_index, value)):
+    is_sequence = is_iterable(value) and not isinstance(value, Opaque | Mapping)
+    if not (is_sequence and all(map(is_index, value))):
         refuse(name, value, wanted)
 
 
@@ -102,7 +97,7 @@ def check_iterable(name: str, value: object, wanted: str = "a list or other iter
         refuse(name, value, wanted)
 
 
-def check_hashable(name: str, value: object, wanted: str) -> None:
+def check_hashable(name: str, value: object, wanted: str = _HASHABLE) -> None:
     try:
         hash(value)
     except TypeError:
@@ -115,7 +110,7 @@ def check_instance(name: str, tree: PyTree) -> None:
 
 
 def check_live(name: str, tree: PyTree) -> None:
-    """For a call that does nothing to a class, a function or a snapshot."""
+    """Warns of a class, a function or a snapshot, in which the call would find no cells."""
     if isinstance(tree, (type, *_FUNCTIONS)) or is_snapshot(tree):
         warn(no_cells_in(name, tree))
 

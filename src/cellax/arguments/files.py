@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cellax.base.types import PyTree
 
-# One letter is a Windows drive. `Path` drops a slash, so with one slash only known schemes count.
+# A scheme of one letter is a Windows drive. `Path` turns `gs://` into `gs:/`, so match that too.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|(gs|gcs|s3|az|abfss?|hdfs|hf|https?|ftp|file):/", re.I)
 
 
@@ -50,15 +50,12 @@ def check_regular(path: Path, remedy: str) -> None:
         )
 
 
-def check_rename(rename: object, meaning: str) -> None:
+def check_rename_and_convert(rename: object, convert: object, meaning: str) -> None:
     if rename is not None and not callable(rename):
         raise TypeError(
             f"rename must be a function from {meaning} or None, not {reprlib.repr(rename)}. For a "
             "dict, pass rename=lambda name: names.get(name, name)."
         )
-
-
-def check_convert(convert: object) -> None:
     if convert is not None and not callable(convert):
         raise TypeError(
             "convert must be a function from a name and an array to an array or a dict of them, "

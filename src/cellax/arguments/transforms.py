@@ -13,6 +13,7 @@ from cellax.base.types import Policy, PyTree
 from cellax.base.warning import warn
 from cellax.core.opaque import hides_arrays
 
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(\w*)\s*")
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -26,7 +27,7 @@ _POLICY_MAKERS = [
 
 
 def checked_policy(policy: Policy | None) -> Policy | None:
-    """A wrong policy raises once a gradient asks it, since the forward pass works without one."""
+    """A wrong policy raises only when a gradient calls it, since a forward pass never does."""
     if not policy or (callable(policy) and policy not in _POLICY_MAKERS):
         return policy
     wanted = "one of jax.checkpoint_policies, such as dots_saveable or save_only_these_names('h')"
@@ -89,9 +90,7 @@ def check_remat(remat: int, policy: Policy | None, memory: int | str | None) -> 
 
 def parse_size(size: object) -> int:
     """Bytes, from a number or a string such as "2GiB" or "500 MB"."""
-    match = (
-        re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(\w*)\s*", size) if isinstance(size, str) else None
-    )
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match and match[2].lower() in _UNITS:
         return int(float(match[1]) * _UNITS[match[2].lower()])
     if isinstance(size, numbers.Real) and not isinstance(size, bool) and 0 <= float(size) < 2**80:

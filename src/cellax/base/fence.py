@@ -1,4 +1,4 @@
-"""Making XLA finish a read before it overwrites the array, where it would else copy the array."""
+"""Makes XLA finish reading an array before it is overwritten. Otherwise XLA copies the array."""
 
 from typing import TypeVar
 
@@ -8,13 +8,13 @@ import jax.numpy as jnp
 T = TypeVar("T")
 
 WORTH_A_FENCE = 2**16  # Bytes. Below this, a copy costs less.
-BARRIERS_HOLD = jax.__version_info__ >= (0, 12)  # Before, XLA drops them too early on CPU.
+BARRIERS_HOLD = jax.__version_info__ >= (0, 12)  # Older ones drop barriers too early on CPU.
 
 
 def fence(arrays: T) -> T:
-    """The same numbers, of which none can be used before all are computed.
+    """Returns `arrays`, none of which can be used until all of them are computed.
 
-    The first array must have an entry that XLA cannot know as it compiles.
+    The first array must not be empty, and its first entry must not be a compile-time constant.
     """
     if BARRIERS_HOLD:
         return jax.lax.optimization_barrier(arrays)

@@ -1,4 +1,4 @@
-"""How errors describe a wrong value. Cells need this too, so it lies below `arguments/`."""
+"""How errors describe a wrong value. It is not in `arguments/` because cells need it too."""
 
 import numbers
 import reprlib

@@ -52,7 +52,7 @@ def with_axis(aval: Aval, axis: int, length: int) -> Aval:
 
 
 def zeros_of(aval: Aval) -> jax.Array:
-    """Zeros with the whole of this type, its sharding and weakness included."""
+    """Zeros of exactly this type, including its sharding and `weak_type`."""
     if is_key(aval.dtype):
         return as_type(jnp.zeros(aval.shape, aval.dtype), aval)
     return zeros_like_aval(aval)
@@ -71,9 +71,9 @@ def widened(x: jax.Array) -> jax.Array:
 
 
 def add_exactly(pair: jax.Array, more: jax.Array) -> jax.Array:
-    """Along its last axis but one, `pair` has a sum and what rounding has cut from it.
+    """Compensated summation, in which a long sum does not drift. Adds up `more` along axis -2.
 
-    All of `more` along that axis is added, so that a long sum does not drift.
+    Along that axis, `pair` and the result have two entries: the sum, and its rounding error.
     """
     high, low = jnp.split(pair, 2, -2)
     step = more.sum(-2, keepdims=True)
@@ -102,6 +102,7 @@ def would_wrap(value: object, dtype: DType | None = None) -> bool:
 
 
 def loses_its_kind(given: DType, dtype: DType) -> bool:
+    """Whether a cast involves keys, or drops the fraction or the imaginary part."""
     if is_key(given) or is_key(dtype):
         return True
     return any(

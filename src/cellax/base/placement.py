@@ -1,4 +1,4 @@
-"""Where arrays lie: moving them, and the shardings that follow from another cell's."""
+"""Shardings: moving arrays to them, and deriving one from another."""
 
 import contextlib
 from collections.abc import Container, Hashable, Iterable
@@ -11,8 +11,6 @@ from cellax.base.types import Aval, DType, Shape
 from cellax.private_jax import internals
 
 Sharding = jax.sharding.Sharding
-
-
 WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
 
 
@@ -40,9 +38,9 @@ def put(value: Any, sharding: Sharding) -> jax.Array:
 
 
 def following(source: Sharding, source_shape: Shape, shape: Shape) -> Sharding:
-    """The sharding for an array that goes with another: the same, on the trailing axes that match.
+    """The sharding for an array of `shape`: that of `source`, on the trailing axes that match.
 
-    So a history of a parameter, or one member of it, is split as it is, and a counter is not.
+    So a history of a parameter, or one row of it, is split like the parameter. A counter is not.
     """
     if shape == source_shape:
         return source
@@ -58,7 +56,7 @@ def following(source: Sharding, source_shape: Shape, shape: Shape) -> Sharding:
 
 
 def everywhere(sharding: Sharding) -> Sharding:
-    """Whole on each of the same devices."""
+    """Replicated over the devices of `sharding`."""
     return following(sharding, (0,), ()).with_memory_kind("device")
 
 
@@ -68,7 +66,7 @@ def automatic_mesh(mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
 
 
 def automatic(sharding: Any) -> Sharding:
-    """The same place, with no sharding in the types of arrays."""
+    """The same sharding on automatic axes, where it is no part of an array's type."""
     is_named = isinstance(sharding, jax.NamedSharding)
     return sharding.update(mesh=automatic_mesh(sharding.mesh)) if is_named else sharding
 

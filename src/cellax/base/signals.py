@@ -1,4 +1,4 @@
-"""Putting off Python's signal handlers, any of which may raise, until a write has committed."""
+"""Defers Python's signal handlers until a write has committed, since any of them may raise."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ _Handler = Callable[[int, FrameType | None], object]
 
 
 class _Deferral:
-    """Stands in for the handlers. Once it has ended, it passes on any signal that it still gets."""
+    """A handler that collects signals for the real ones. After `end`, it forwards them at once."""
 
     def __init__(self, handlers: dict[int, _Handler]) -> None:
         self.handlers, self.has_ended = handlers, False
@@ -30,12 +30,12 @@ class _Deferral:
         try:
             for number, handler in self.handlers.items():
                 if (replaced := signal(number, handler)) is not self:
-                    signal(number, replaced)  # The block has set its own.
+                    signal(number, replaced)  # Keep the handler that the block has installed.
         finally:
             self._deliver()
 
     def _deliver(self) -> None:
-        """In the order of their arrival, and each even if an earlier one raises."""
+        """Handles each pending signal in order of arrival, even if an earlier handler raises."""
         if self.pending:
             number = next(iter(self.pending))
             try:
@@ -51,7 +51,7 @@ _current.end()
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     global _current
-    # Only the main thread runs handlers, and an enclosing block has put them off already.
+    # Only the main thread runs handlers, and an enclosing block has deferred them already.
     if threading.get_ident() != threading.main_thread().ident or not _current.has_ended:
         yield
         return

@@ -1,4 +1,4 @@
-"""The names that annotations use."""
+"""Type aliases for the whole package."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

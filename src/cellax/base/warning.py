@@ -7,7 +7,8 @@ import warnings
 import jax
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(jax.__file__) + os.sep)
+# The folders of cellax and JAX, whose frames are skipped in a search for the user's line.
+LIBRARY_FOLDERS = (PACKAGE_FOLDER, os.path.dirname(jax.__file__) + os.sep)
 
 
 class CellWarning(UserWarning):
@@ -26,6 +27,6 @@ class CellWarning(UserWarning):
 def warn(message: str) -> None:
     """Warns at the nearest line outside cellax and JAX."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CellWarning, stacklevel=level)

@@ -1,8 +1,9 @@
 """`inspect`: what a function would do to cells, without running it."""
 
+import collections
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -65,11 +66,12 @@ class Inspection:
         self._fit, self.plan = fit, fit.description if fit else None
         names = {cell: path for path, cell in reachable_cells(variables)}
         owners = [cell_of(ref) for ref in program.refs]
-        labels = [
-            "ref" if c is None else traits(c).name or names.get(c) or type(c).__name__
-            for c in owners
-        ]
-        self._labels = list(_made_distinct(labels))
+        self._names: list[str] = []
+        counts = collections.Counter[str]()
+        for c in owners:
+            name = "ref" if c is None else traits(c).name or names.get(c) or type(c).__name__
+            counts[name] += 1
+            self._names.append(f"{name}#{counts[name]}" if counts[name] > 1 else name)
 
         def used(how: Use) -> list[Cell]:
             pairs = zip(owners, program.uses, strict=True)
@@ -92,14 +94,14 @@ class Inspection:
         return summary(self._program.jaxpr, self._variables)
 
     def __repr__(self) -> str:
-        jaxpr, count = self._program.jaxpr.jaxpr, len(self._labels)
-        names = dict(zip(jaxpr.invars[:count], self._labels, strict=True))
+        jaxpr, count = self._program.jaxpr.jaxpr, len(self._names)
+        names = dict(zip(jaxpr.invars[:count], self._names, strict=True))
         plan = [f"# {line}" for line in (self.plan or "").splitlines()]
         return "\n".join([*plan, *Printer().block(self._program.name, jaxpr, names)])
 
 
 def _variables(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """The arguments and variables of `fn`, which name what no module has named."""
+    """The arguments and variables of `fn`, whose names serve for cells that are in no module."""
     variables = Parameters(fn, (), ()).named_leaves(args, kwargs)
     if isinstance(owner := getattr(fn, "__self__", fn), Module):
         variables["self"] = owner
@@ -108,9 +110,3 @@ def _variables(fn: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     if isinstance(function := getattr(fn, "__func__", fn), types.FunctionType):
         variables |= variables_of(function)
     return variables
-
-
-def _made_distinct(labels: list[str]) -> Iterator[str]:
-    for i, label in enumerate(labels):
-        earlier = labels[:i].count(label)
-        yield f"{label}#{earlier + 1}" if earlier else label

@@ -27,7 +27,7 @@ class Printer:
     def block(self, title: str, jaxpr: Jaxpr, cells: Mapping[Var, str]) -> Iterator[str]:
         inputs = [self.typed(var) for var in (*jaxpr.constvars, *jaxpr.invars) if var not in cells]
         yield f"{title}({', '.join(inputs)}):"
-        eqns = _without_stops(jaxpr.eqns)
+        eqns = _without_stop_gradients(jaxpr.eqns)
         updates = _updates(eqns)
         folded = {id(part) for parts in updates.values() for part in parts}
         for eqn in eqns:
@@ -71,14 +71,11 @@ class Printer:
         return cells.get(atom) or self.variables[atom]
 
     def typed(self, var: Var) -> str:
-        return (
-            f"{self.atom(var, {})}: {type_text(var.aval)}"
-            if hasattr(var.aval, "dtype")
-            else self.atom(var, {})
-        )
+        name = self.atom(var, {})
+        return f"{name}: {type_text(var.aval)}" if hasattr(var.aval, "dtype") else name
 
 
-def _without_stops(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+def _without_stop_gradients(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
     """Leaves out the `stop_gradient` that is part of each write to a `State`."""
     kept: list[JaxprEqn] = []
     for eqn in eqns:
@@ -91,21 +88,13 @@ def _without_stops(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _updates(eqns: list[JaxprEqn]) -> dict[int, tuple[JaxprEqn, JaxprEqn]]:
-    """The read and the change before each write that ends an `addupdate` or an indexed `set`."""
-    makers = {var: eqn for eqn in eqns for var in eqn.outvars}
-
-    def maker(atom: Atom) -> JaxprEqn | None:
-        return None if isinstance(atom, Literal) else makers.get(atom)
-
+    """Finds each `addupdate` and indexed `set`: the read and the change, by the id of the write."""
+    producers = {id(var): eqn for eqn in eqns for var in eqn.outvars}
     found = {}
-    for write in eqns:
-        change = maker(write.invars[1]) if write.primitive is primitives.swap_p else None
+    for write in (eqn for eqn in eqns if eqn.primitive is primitives.swap_p):
+        change = producers.get(id(write.invars[1]))
         if change is not None and change.primitive in _CHANGES:
-            read = maker(change.invars[0])
-            if (
-                read is not None
-                and read.invars[:1] == write.invars[:1]
-                and annotated_use(read) is Use.NONE
-            ):
+            read = producers.get(id(change.invars[0]))
+            if read and read.invars[:1] == write.invars[:1] and annotated_use(read) is Use.NONE:
                 found[id(write)] = (read, change)
     return found

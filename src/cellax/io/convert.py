@@ -1,9 +1,9 @@
 """Runs the user's `convert` and `rename`, and checks what they give."""
 
-import dataclasses
 import reprlib
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,9 +16,8 @@ _Array = np.ndarray | np.generic | jax.Array
 Convert = Callable[[str, np.ndarray], _Array | Mapping[str, _Array]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Summary:
-    """Enough of an array to plan with, and to know it again."""
+class Summary(NamedTuple):
+    """An array's type and checksum: enough to plan with, and to tell if a second run agrees."""
 
     encoding: Encoding
     checksum: int
@@ -74,36 +73,32 @@ class Conversion:
 
 
 def new_names(names: Iterable[str], rename: Rename | None) -> dict[str, str]:
-    """From each name that `rename` keeps to what it makes of it."""
-    old_names: dict[str, str] = {}
+    """Maps each name that `rename` keeps to its new name."""
+    renamed = {}
     for name in names:
         try:
             new = name if rename is None else rename(name)
         except Exception as error:
             error.add_note(f"This happened in rename('{name}'), which gives a name or None.")
             raise
-        if new is None:
-            continue
-        if not isinstance(new, str):
+        if isinstance(new, str):
+            renamed[name] = new
+        elif new is not None:
             raise TypeError(f"rename must give a str or None, but gives {new!r} for '{name}'.")
-        if new in old_names:
-            raise ValueError(
-                f"rename gives '{new}' for both '{old_names[new]}' and '{name}'. Give None for one."
-            )
-        old_names[new] = name
-    return {old: new for new, old in old_names.items()}
+    check_distinct("rename", renamed.items())
+    return renamed
 
 
-def check_distinct(origins: Iterable[tuple[str, str]]) -> None:
-    """`origins` has the name of each array after `convert`, with the name that it came from."""
+def check_distinct(function: str, old_and_new: Iterable[tuple[str, str]]) -> None:
+    """Raises if "rename" or "convert" has given two arrays one name."""
+    remedy = "Give None for one" if function == "rename" else "Give each array a name of its own"
     seen: dict[str, str] = {}
-    for name, origin in origins:
-        if name in seen:
+    for old, new in old_and_new:
+        if new in seen:
             raise ValueError(
-                f"convert gives '{name}' for both '{seen[name]}' and '{origin}'. Give each array "
-                "a name of its own."
+                f"{function} gives '{new}' for both '{seen[new]}' and '{old}'. {remedy}."
             )
-        seen[name] = origin
+        seen[new] = old
 
 
 def _holds_numbers(array: _Array) -> bool:

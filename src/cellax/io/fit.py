@@ -1,7 +1,6 @@
 """Whether the arrays that a file offers fit their cells: shapes, dtypes, ranges and ties."""
 
 import hashlib
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +14,9 @@ from cellax.io.casting import as_dtype
 from cellax.io.sources import Part, Source, read_each
 
 
-def misfits(
-    found: dict[str, Cell], sources: dict[str, list[Source]], cast: bool
-) -> dict[str, list[str]]:
-    """What is wrong with the arrays, by the path of each cell that cannot take its own."""
-    problems = {
-        path: list(_wrong_types(path, found[path], offered, cast))
-        for path, offered in sources.items()
-    }
+def misfits(found: dict[str, Cell], sources: dict[str, list[Source]], cast: bool) -> dict[str, str]:
+    """What is wrong with the arrays, by the path of each cell that they do not fit."""
+    problems = {path: _wrong_type(path, found[path], each, cast) for path, each in sources.items()}
     narrowed = [
         (path, part)
         for path, offered in sources.items()
@@ -32,8 +26,8 @@ def misfits(
         if part.encoding.value_dtype != found[path].dtype
     ]
     for path, name in _out_of_range(found, narrowed).items():
-        problems[path].append(f"'{name}' holds values out of range, {_but(path, found[path])}")
-    return {path: texts for path, texts in problems.items() if texts}
+        problems[path] = f"'{name}' holds values out of range, {_but(path, found[path])}"
+    return {path: problem for path, problem in problems.items() if problem}
 
 
 def broken_ties(sources: dict[str, list[Source]]) -> list[str]:
@@ -73,18 +67,17 @@ def warn_of_overflow(found: dict[str, Cell], sources: dict[str, Source]) -> None
         )
 
 
-def _wrong_types(path: str, cell: Cell, sources: list[Source], cast: bool) -> Iterator[str]:
+def _wrong_type(path: str, cell: Cell, sources: list[Source], cast: bool) -> str | None:
     for source in sources:
         for part in source.parts:
             if problem := part.encoding.problem:
-                yield f"'{part.name}' {problem}"
-                return
-            if problem := _wrong_type(part, source, cell, cast):
-                yield f"'{part.name}' {problem}, {_but(path, cell)}"
-                return
+                return f"'{part.name}' {problem}"
+            if problem := _difference(part, source, cell, cast):
+                return f"'{part.name}' {problem}, {_but(path, cell)}"
+    return None
 
 
-def _wrong_type(part: Part, source: Source, cell: Cell, cast: bool) -> str | None:
+def _difference(part: Part, source: Source, cell: Cell, cast: bool) -> str | None:
     dtype = part.encoding.value_dtype
     if (*source.lengths, *part.shape) != cell.shape:
         return f"has shape {list(part.shape)}"
@@ -108,16 +101,14 @@ def _but(path: str, cell: Cell) -> str:
 def _may_overflow(given: DType, dtype: DType) -> bool:
     if given == dtype or not numerics.is_inexact(dtype):
         return False
-    # The margin is for float32 to bfloat16, which is too common to read twice.
-    return not numerics.is_inexact(given) or _reach(given) >= 1.01 * _reach(dtype)
-
-
-def _reach(dtype: DType) -> float:
-    return float(jnp.finfo(dtype).max)
+    if not numerics.is_inexact(given):
+        return True
+    # The margin exempts float32 to bfloat16, a cast that is too common to read the file twice for.
+    return float(jnp.finfo(given).max) >= 1.01 * float(jnp.finfo(dtype).max)
 
 
 def _out_of_range(found: dict[str, Cell], parts: list[tuple[str, Part]]) -> dict[str, str]:
-    """For each path, the name of its first part with a value that the cell's dtype lacks."""
+    """For each path, the name of its first part with a value that overflows the cell's dtype."""
     names: dict[str, str] = {}
 
     def check(key: tuple[str, Part], stored: np.ndarray) -> None:

@@ -41,7 +41,8 @@ _KEY = "key:"
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """How one array lies in a file. With a `note`, the last axis holds one entry's raw parts."""
+    """How one array is stored. A dtype that safetensors lacks is named in a `note`, and each entry
+    is stored as bytes, or as a key's data, along an extra last axis."""
 
     code: str
     shape: tuple[int, ...]
@@ -49,12 +50,10 @@ class Encoding:
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: DType) -> "Encoding":
-        if numerics.is_key(dtype):
-            note, last_axis = _key_layout(dtype)
-            return cls("U32", (*shape, *last_axis), note)
-        if dtype in _CODES:
+        if not numerics.is_key(dtype) and dtype in _CODES:
             return cls(_CODES[dtype], shape)
-        return cls("U8", (*shape, dtype.itemsize), dtype.name)
+        code, last_axis, note = _raw_layout(dtype)
+        return cls(code, (*shape, *last_axis), note)
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +74,9 @@ class Encoding:
             return f"has the unsupported dtype {self.code}; upgrade cellax, or convert it"
         if self.note is None:
             return None
-        if (annotated := _noted(self.note)) is None:
+        if (dtype := _dtype_named(self.note)) is None:
             return f"has the unknown dtype '{self.note}': the file is damaged, or needs a newer JAX"
-        if (self.code, self.shape[-1:]) != (annotated.code, annotated.last_axis):
+        if (self.code, self.shape[-1:]) != _raw_layout(dtype)[:2]:
             return f"is damaged: {self.code}{list(self.shape)} cannot hold '{self.note}'"
         return None
 
@@ -87,8 +86,8 @@ class Encoding:
 
     @property
     def value_dtype(self) -> Any:
-        annotated = _noted(self.note) if self.note else None
-        return DTYPES[self.code] if annotated is None else annotated.dtype
+        dtype = _dtype_named(self.note) if self.note else None
+        return DTYPES[self.code] if dtype is None else dtype
 
     def decode(self, stored: np.ndarray) -> Any:
         if self.note and self.note.startswith(_KEY):
@@ -99,36 +98,26 @@ class Encoding:
 
 
 @functools.lru_cache(maxsize=64)
-def _key_layout(dtype: DType) -> tuple[str, tuple[int, ...]]:
-    """The note for keys of this dtype, and the shape of one key's data."""
+def _raw_layout(dtype: DType) -> tuple[str, tuple[int, ...], str]:
+    """The code, the extra last axis and the note for a dtype that safetensors lacks."""
+    if not numerics.is_key(dtype):
+        return "U8", (dtype.itemsize,), dtype.name
     # JAX tells a key's implementation only of an array, so we trace one.
     bits = jax.eval_shape(
         lambda key: {_KEY + str(jax.random.key_impl(key)): jax.random.key_data(key)},
         jax.ShapeDtypeStruct((), dtype),
     )
     ((note, data),) = bits.items()
-    return note, data.shape
-
-
-@dataclasses.dataclass(frozen=True)
-class _Noted:
-    """The dtype that a note names, and how each of its entries lies in the file."""
-
-    dtype: Any
-    code: str
-    last_axis: tuple[int, ...]
+    return "U32", data.shape, note
 
 
 @functools.lru_cache(maxsize=64)
-def _noted(note: str) -> _Noted | None:
+def _dtype_named(note: str) -> DType | None:
     if note.startswith(_KEY):
         try:
-            key = jax.eval_shape(lambda: jax.random.key(0, impl=note.removeprefix(_KEY)))
+            return jax.eval_shape(lambda: jax.random.key(0, impl=note.removeprefix(_KEY))).dtype
         except ValueError:
             return None
-        return _Noted(key.dtype, "U32", jax.eval_shape(jax.random.key_data, key).shape)
-    # By name alone: NumPy's parser would also take objects, records and swapped bytes.
+    # Not `np.dtype(note)`, which would also accept objects, records and swapped bytes.
     dtype = getattr(vars(jnp).get(note), "dtype", None)
-    if not isinstance(dtype, np.dtype) or dtype.name != note:
-        return None
-    return _Noted(dtype, "U8", (dtype.itemsize,))
+    return dtype if isinstance(dtype, np.dtype) and dtype.name == note else None

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cellax.arguments.checks import check_flag
-from cellax.arguments.files import check_convert, check_rename, local_path
+from cellax.arguments.files import check_rename_and_convert, local_path
 from cellax.base import placement
 from cellax.base.types import PyTree
 from cellax.core import refs
@@ -66,8 +66,7 @@ def load(
     ([], []) -2.0
     """
     path = local_path(path, tree, "load")
-    check_rename(rename, "a name in the file to a path")
-    check_convert(convert)
+    check_rename_and_convert(rename, convert, "a name in the file to a path")
     check_flag("strict", strict, "whether every name must match")
     check_flag("cast", cast, "whether to convert arrays to their cells' dtypes")
     found = cells_for_file(tree, "load")
@@ -77,21 +76,18 @@ def load(
         by_path = {new: parts[name] for name, new in new_names(parts, rename).items()}
         listed = cell_paths(tree).items()
         targets = {name: cell for cell, names in listed if names[0] in found for name in names}
-        narrowed = _settle_views(tree, targets, by_path)
+        narrowed = _resolve_views(tree, targets, by_path)
         pairing = Pairing(by_path, targets)
         # Published weights come without random keys.
         needs_keys = any(array.is_ours for array in arrays)
-        missing = [
-            n
-            for n, c in found.items()
-            if c not in pairing.sources and (needs_keys or not isinstance(c, Rng))
-        ]
-        unexpected = [array.name for array in pairing.unused.values()]
         sources = {n: pairing.sources[c] for n, c in found.items() if c in pairing.sources}
+        needed = [name for name, cell in found.items() if needs_keys or not isinstance(cell, Rng)]
+        missing = [name for name in needed if name not in sources]
+        unexpected = [array.name for array in pairing.unused.values()]
 
         unfit = misfits(found, {n: s for n, s in sources.items() if found[n] not in narrowed}, cast)
         unfit |= misfits(found, {n: s for n, s in sources.items() if found[n] in narrowed}, True)
-        problems = pairing.problems + [text for texts in unfit.values() for text in texts]
+        problems = [*pairing.problems, *unfit.values()]
         problems += broken_ties({n: offered for n, offered in sources.items() if n not in unfit})
         skipped = [part.name for n in unfit for source in sources[n] for part in source.parts]
         remedies = [_how_to_skip(skipped, rename)] if unfit else []
@@ -112,10 +108,13 @@ def load(
     return missing, unexpected
 
 
-def _settle_views(
+def _resolve_views(
     tree: PyTree, targets: dict[str, Cell], by_path: dict[str, Any]
 ) -> dict[Cell, View]:
-    """Drops the array of a view whose source gets one. Returns the views that get their dtype."""
+    """Drops a view's array from `by_path` if the file also has one for the view's source.
+
+    Returns the other views whose array has the view's own dtype, which needs no `cast=True`.
+    """
     leaves = paths.leaves(tree, lambda _, node: isinstance(node, Cell))
     views = {p: x for p, x in leaves if isinstance(x, View) and targets.get(p) is not x}
     served = {source_of(targets[p]) for p in by_path.keys() & targets.keys() - views.keys()}
@@ -157,7 +156,7 @@ def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Ce
 
 
 def _put(cell: Cell, value: np.ndarray | jax.Array) -> None:
-    """Straight to the cell's devices, and done before the next array is read."""
+    """Puts `value` straight on the cell's devices, and waits, so that one array is in flight."""
     ref = ref_of(cell)
     if is_pending(ref) and source_of(cell) is cell and isinstance(value, np.ndarray):
         # Nobody else holds the buffer, so on a CPU it becomes the cell's, with no copy to compile.

@@ -56,7 +56,7 @@ def metadata_text(metadata: object) -> str:
 
 
 def _plain(value: object, where: str) -> object:
-    """`value` in JSON's types. Left to itself, `json` would change tuples and keys in silence."""
+    """`value` in JSON's types. Left to itself, `json` would silently change tuples and keys."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):

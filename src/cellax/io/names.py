@@ -3,15 +3,17 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
+from cellax.base.types import Shape
 from cellax.core.cell import Cell
 from cellax.core.protocol import stack_depths
 from cellax.io.sources import Part, Source
 from cellax.trees.paths import member_path
 
-Index = tuple[int, ...]
-Grids = list[dict[Index, str]]
+Numbers = tuple[int, ...]
+Group = dict[Numbers, str]  # Paths that differ only in their numbers, by those numbers.
+Grids = list[Group]  # Groups that each have one path for every member of a stack.
 
 
 class Pairing:
@@ -26,8 +28,8 @@ class Pairing:
                 self.sources[cell].append(Source([arrays[path]]))
         open_targets = {path: cell for path, cell in targets.items() if path not in arrays}
         self._find_moved_slots(open_targets)
-        self._stack_up(open_targets)
-        self._take_apart({p: c for p, c in open_targets.items() if c not in self.sources})
+        self._stack_arrays(open_targets)
+        self._unstack_arrays({p: c for p, c in open_targets.items() if c not in self.sources})
 
     def _find_moved_slots(self, targets: dict[str, Cell]) -> None:
         """After a `replace` in a stack, version 0.1.0 misplaced the member's number in the slots
@@ -40,12 +42,12 @@ class Pairing:
             if len(names := slots.pop(_numbers_apart(path), [])) == 1:
                 self.sources[targets.pop(path)].append(Source([self.unused.pop(names[0])]))
 
-    def _stack_up(self, targets: Mapping[str, Cell]) -> None:
+    def _stack_arrays(self, targets: Mapping[str, Cell]) -> None:
         unfilled = []
         for path, groups in _groups(self.unused, targets).items():
             cell, groups = targets[path], self._still_unused(groups)
             depth = len(stack_depths(cell, path))
-            # A stacked cell knows where its numbers go, which settles `a.0.0.w`.
+            # In `a.0.0.w`, either number could be the member's. The cell's stack knows which.
             known = [
                 g
                 for g in groups
@@ -63,42 +65,35 @@ class Pairing:
                     self.sources[cell].append(Source(parts, cell.shape[: len(min(grid))]))
             else:
                 unfilled.append((path, groups, fits))
-        # Only now, for arrays that look like parts of one path may be those of a later one.
+        # Report these last: arrays that look like members of one path may belong to a later one.
         for path, groups, fits in unfilled:
             if groups := self._still_unused(groups):
                 shapes = {name: self.unused[name].shape for name in groups[0].values()}
                 self._refuse(path, targets[path].shape, "file", shapes, fits)
 
-    def _still_unused(self, groups: list[dict[Index, str]]) -> list[dict[Index, str]]:
+    def _still_unused(self, groups: list[Group]) -> list[Group]:
         return [group for group in groups if self.unused.keys() >= set(group.values())]
 
-    def _take_apart(self, targets: Mapping[str, Cell]) -> None:
+    def _unstack_arrays(self, targets: Mapping[str, Cell]) -> None:
         for path, groups in _groups(targets, self.unused).items():
             array = self.unused.pop(path)
             fits: list[Grids] = []
             for group in groups:
                 axes = len(array.shape) - len(targets[min(group.values())].shape)
                 for grids in _grids(group, array.shape[:axes]) if axes >= 0 else ():
-                    if grids not in fits and all(
-                        targets[name] is targets[grids[0][i]]
-                        for grid in grids
-                        for i, name in grid.items()
-                    ):
+                    cells = [{i: targets[name] for i, name in grid.items()} for grid in grids]
+                    is_shared = all(each[i] is cells[0][i] for each in cells for i in each)
+                    if is_shared and grids not in fits:
                         fits.append(grids)
             if len(fits) == 1:
                 for index, name in fits[0][0].items():
                     self.sources[targets[name]].append(Source([array.part(index)]))
             else:
-                self._refuse(
-                    path,
-                    array.shape,
-                    "tree",
-                    {n: targets[n].shape for n in groups[0].values()},
-                    fits,
-                )
+                shapes = {name: targets[name].shape for name in groups[0].values()}
+                self._refuse(path, array.shape, "tree", shapes, fits)
 
     def _refuse(
-        self, path: str, shape: Index, side: str, members: Mapping[str, Index], fits: list[Grids]
+        self, path: str, shape: Shape, side: str, members: Mapping[str, Shape], fits: list[Grids]
     ) -> None:
         listed = ", ".join(f"'{name}' {list(members[name])}" for name in list(members)[:4])
         listed += f" and {len(members) - 4} more" if len(members) > 4 else ""
@@ -108,15 +103,13 @@ class Pairing:
         )
 
 
-def _groups(
-    numbered: Mapping[str, object], wholes: Mapping[str, object]
-) -> dict[str, list[dict[Index, str]]]:
-    """For each of `wholes`, the sets of `numbered` paths that are it with numbers put in."""
-    found: dict[str, dict[Index, dict[Index, str]]] = collections.defaultdict(dict)
+def _groups(numbered: Iterable[str], wholes: Container[str]) -> dict[str, list[Group]]:
+    """For each of `wholes`, such as `blocks.w`, the groups of paths such as `blocks.0.w`."""
+    found: dict[str, dict[Numbers, Group]] = collections.defaultdict(dict)
     for name in numbered:
-        for whole, places, index in _without_numbers(name):
+        for whole, positions, index in _without_numbers(name):
             if whole in wholes:
-                found[whole].setdefault(places, {})[index] = name
+                found[whole].setdefault(positions, {})[index] = name
     return {whole: list(groups.values()) for whole, groups in found.items()}
 
 
@@ -124,28 +117,28 @@ def _numbers_apart(name: str) -> tuple[str, ...]:
     return tuple(sorted(name.split("."), key=str.isdecimal))
 
 
-def _without_numbers(name: str) -> Iterator[tuple[str, Index, Index]]:
+def _without_numbers(name: str) -> Iterator[tuple[str, Numbers, Numbers]]:
     parts = name.split(".")
     numbers = [i for i, part in enumerate(parts) if part.isascii() and part.isdecimal()]
     for count in range(1, min(len(numbers), 4) + 1):
-        for places in itertools.combinations(numbers, count):
-            rest = ".".join(part for i, part in enumerate(parts) if i not in places)
-            yield rest, places, tuple(int(parts[i]) for i in places)
+        for positions in itertools.combinations(numbers, count):
+            rest = ".".join(part for i, part in enumerate(parts) if i not in positions)
+            yield rest, positions, tuple(int(parts[i]) for i in positions)
 
 
-def _grids(group: Mapping[Index, str], lengths: Index) -> list[Grids]:
-    """The ways to read some of the group's numbers as the places along axes of these lengths.
+def _grids(group: Group, lengths: Shape) -> list[Grids]:
+    """The ways to read some of the group's numbers as indices along axes of these lengths.
 
-    The other numbers are of stacks whose members share the cell. Each value of them has a grid.
+    The other numbers belong to stacks whose members share the cell. Each value of those has a grid.
     """
     if math.prod(lengths) > len(group):
         return []
-    places, ways = set(itertools.product(*map(range, lengths))), []
+    indices, ways = set(itertools.product(*map(range, lengths))), []
     for axes in itertools.combinations(range(len(min(group))), len(lengths)):
-        grids: dict[Index, dict[Index, str]] = collections.defaultdict(dict)
+        grids: dict[Numbers, Group] = collections.defaultdict(dict)
         for index, name in group.items():
             others = tuple(number for i, number in enumerate(index) if i not in axes)
             grids[others][tuple(index[i] for i in axes)] = name
-        if all(grid.keys() == places for grid in grids.values()):
+        if all(grid.keys() == indices for grid in grids.values()):
             ways.append(list(grids.values()))
     return ways

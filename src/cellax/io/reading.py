@@ -22,7 +22,7 @@ _CAST_AT_ONCE = 2**17  # Entries, few enough to stay in the processor's cache.
 
 
 class File:
-    """A file that is only ever read as it was when it was first opened."""
+    """A file whose reads raise if it has changed since it was first opened."""
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self.path, self._stream, self._version = path, stream, _version_of(stream)
@@ -31,9 +31,9 @@ class File:
     @contextlib.contextmanager
     def reading(self) -> Iterator[BinaryIO]:
         with contextlib.ExitStack() as closing:
-            stream = (
-                closing.enter_context(_open(self.path)) if self._stream.closed else self._stream
-            )
+            stream = self._stream
+            if stream.closed:
+                stream = closing.enter_context(_open(self.path))
             yield stream
             if _version_of(stream) != self._version:
                 raise self.changed()
@@ -50,7 +50,7 @@ class File:
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """One array in a file, or the part of it at `index`."""
+    """One array in a file, or some of its rows. `is_ours` says whether `save` wrote the file."""
 
     name: str
     file: File
@@ -84,7 +84,7 @@ class Stored:
                 cast_into(flat[start : start + piece.size], piece)
 
     def _read_next(self, stream: BinaryIO, flat: np.ndarray) -> None:
-        # Not by the library's memory map, whose pages would count against the process.
+        # The safetensors library would map the file, whose pages count as the process's memory.
         if stream.readinto(flat.view(np.uint8)) != flat.nbytes:  # type: ignore[attr-defined]
             raise self.file.changed()
 
@@ -111,9 +111,7 @@ def open_files(path: Path, closing: contextlib.ExitStack) -> dict[File, list[Sto
             error.add_note(f"{path} lists that file. Fetch the whole set into one folder.")
             raise
         file = File(part, stream)
-        opened[file] = [
-            array for array in _arrays_in(file, stream) if files.get(array.name) == name
-        ]
+        opened[file] = [x for x in _arrays_in(file, stream) if files.get(x.name) == name]
         if count >= MOST_KEPT_OPEN:
             stream.close()
     present = {array.name for arrays in opened.values() for array in arrays}
@@ -165,16 +163,12 @@ def _arrays_in(file: File, stream: BinaryIO) -> list[Stored]:
     notes = _json_object(metadata.get(DTYPES_KEY, "{}"))
     if notes is None or not all(note and isinstance(note, str) for note in notes.values()):
         raise damaged(path, DTYPES_KEY, "a JSON object from names to dtypes")
-    return [
-        Stored(
-            name,
-            file,
-            8 + length + entry["data_offsets"][0],
-            Encoding(entry["dtype"], tuple(entry["shape"]), notes.get(name)),
-            VERSION_KEY in metadata,
-        )
-        for name, entry in header.items()
-    ]
+    arrays = []
+    for name, entry in header.items():
+        encoding = Encoding(entry["dtype"], tuple(entry["shape"]), notes.get(name))
+        offset = 8 + length + entry["data_offsets"][0]
+        arrays.append(Stored(name, file, offset, encoding, is_ours=VERSION_KEY in metadata))
+    return arrays
 
 
 def _check_version(path: Path, version: str | None) -> None:

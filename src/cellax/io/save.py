@@ -1,5 +1,6 @@
 """`save`: the cells of a tree in one safetensors file, which is replaced atomically."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -15,7 +16,7 @@ import jax
 import numpy as np
 
 from cellax.arguments.checks import check_flag
-from cellax.arguments.files import check_convert, check_regular, check_rename, local_path
+from cellax.arguments.files import check_regular, check_rename_and_convert, local_path
 from cellax.base import numerics
 from cellax.base.types import PyTree
 from cellax.core import refs
@@ -76,8 +77,7 @@ def save(
     ['layers.0.w', 'layers.1.w']
     """
     path = local_path(path, tree, "save")
-    check_rename(rename, "a path to a name in the file")
-    check_convert(convert)
+    check_rename_and_convert(rename, convert, "a path to a name in the file")
     check_flag("unstack", unstack, "whether to write each member of a stack apart")
     found = cells_for_file(tree, "save")
     text = None if metadata is None else metadata_text(metadata)
@@ -88,7 +88,7 @@ def save(
         if convert is not None:
             for cell, listed in pieces.items():
                 _plan_conversions(cell, listed, convert)
-        check_distinct((name, piece.path) for piece in every_piece for name in piece.encodings)
+        check_distinct("convert", ((p.path, name) for p in every_piece for name in p.encodings))
         encodings = {name: e for piece in every_piece for name, e in piece.encodings.items()}
         names = _names_in_file(list(encodings), rename)
         header, offsets = _header({new: encodings[name] for name, new in names.items()}, text)
@@ -122,7 +122,7 @@ def _get(cell: Cell) -> np.ndarray:
             f"{describe(cell)} is spread over several processes. Save "
             "cx.read(cx.cells(tree)) with Orbax, and restore it with cx.write."
         )
-    # Of a copy, for an array keeps its host value, and could not be donated then.
+    # Fetch a copy: an array caches its host value, and then cannot be donated.
     return np.asarray(jax.device_get(internals.buffer_of(cell.get())))
 
 
@@ -137,14 +137,12 @@ def _pieces(cell: Cell, path: str, unstack: bool) -> list[_Piece]:
 
 
 def _check_paths(pieces: list[_Piece]) -> None:
-    seen = set()
-    for piece in pieces:
-        if piece.path in seen:
+    for path, count in collections.Counter(piece.path for piece in pieces).items():
+        if count > 1:
             raise ValueError(
-                f"With unstack=True, two arrays have the path '{piece.path}'. Rename one of the "
-                "keys or attributes that lead to them."
+                f"With unstack=True, two arrays have the path '{path}'. Rename one of the keys or "
+                "attributes that lead to them."
             )
-        seen.add(piece.path)
 
 
 def _plan_conversions(cell: Cell, pieces: list[_Piece], convert: Convert) -> None:
@@ -196,11 +194,8 @@ def _header(encodings: dict[str, Encoding], metadata: str | None) -> tuple[bytes
     # Wide dtypes go first, so that every array is aligned.
     for name, encoding in sorted(encodings.items(), key=lambda e: -DTYPES[e[1].code].itemsize):
         offsets[name], end = end, end + encoding.nbytes
-        entries[name] = {
-            "dtype": encoding.code,
-            "shape": encoding.shape,
-            "data_offsets": [offsets[name], end],
-        }
+        span = offsets[name], end
+        entries[name] = {"dtype": encoding.code, "shape": encoding.shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LONGEST_HEADER:
@@ -233,7 +228,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):  # It is gone, or the first error says more.
             partial.unlink()
-    # The new name lasts through a power cut only once its folder is synced, where one can be.
+    # The rename survives a power cut only once its folder is synced. Not every system can do that.
     with contextlib.suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:

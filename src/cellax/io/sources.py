@@ -49,7 +49,7 @@ Part = Stored | Converted
 
 @dataclasses.dataclass
 class Source:
-    """The value for a cell: one array, or one for each place along the leading axes `lengths`."""
+    """The value for a cell: one array, or one for each index of the leading axes `lengths`."""
 
     parts: list[Part]
     lengths: tuple[int, ...] = ()
@@ -62,7 +62,7 @@ class Source:
 def converted(arrays: list[Stored], convert: Convert | None) -> dict[str, Part]:
     """The arrays by name, after `convert`. No value is kept."""
     parts = [part for array in arrays for part in _results(array, convert)]
-    check_distinct((part.name, origin_of(part).name) for part in parts)
+    check_distinct("convert", ((origin_of(part).name, part.name) for part in parts))
     return {part.name: part for part in parts}
 
 
@@ -75,7 +75,7 @@ def read_each(
     use: Callable[[Key, np.ndarray], None],
     casts: Mapping[Key, DType] | None = None,
 ) -> None:
-    """Hands `use` each source as it lies in a file, in a buffer that nobody else holds.
+    """Hands `use` each source as it is stored, in a buffer that nobody else holds.
 
     They come in order, except that those which need one call of `convert` are filled together.
     Those in `casts`, whose encodings have no note, are cast as they are read.
@@ -87,9 +87,9 @@ def read_each(
     buffers: dict[Key, np.ndarray] = {}
     rows_left = {key: len(source.parts) for key, source in sources.items()}
 
-    def fill(places: list[tuple[Key, int, Part]]) -> None:
+    def fill(rows: list[tuple[Key, int, Part]]) -> None:
         results: dict[str, np.ndarray] = {}
-        for key, row, part in places:
+        for key, row, part in rows:
             if key not in buffers:
                 dtype = (casts or {}).get(key, DTYPES[part.encoding.code])
                 buffers[key] = _aligned((len(sources[key].parts), *part.encoding.shape), dtype)
@@ -100,9 +100,9 @@ def read_each(
                 results = results or part.conversion.again(part.origin.read())
                 cast_into(part.encoding.decode(target), results[part.name][part.index])
 
-    for places in wanted.values():
-        fill(places)
-        for key, _, part in places:
+    for rows in wanted.values():
+        fill(rows)
+        for key, _, part in rows:
             rows_left[key] -= 1
             if not rows_left[key]:
                 use(key, buffers.pop(key).reshape((*sources[key].lengths, *part.encoding.shape)))

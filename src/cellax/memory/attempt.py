@@ -1,33 +1,33 @@
-"""One trace of a step with a budget: what it asks of the gradients in it, and what they report."""
+"""One trace of a step under `jit(memory=)`: a target for its gradients, and the plans they take."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 
-# It is part of every cache key, ours and JAX's, so no inner trace keeps another attempt's plan.
+# A user context is part of every cache key, so an inner `jit` never reuses another attempt's plan.
 _current = jax.make_user_context(None)
 
 
 class Estimate(NamedTuple):
-    """The planner's estimates for a plan. Only XLA's figure can confirm them."""
+    """A plan's size and cost, as the planner estimates them. Only XLA knows the true size."""
 
-    size: float
-    cost: float  # The work that is repeated.
+    size: float  # The peak memory, in bytes.
+    cost: float  # The recomputed work, in FLOPs.
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(eq=False)
 class Attempt:
-    target: float | None  # The most that each gradient should need. None recomputes nothing.
-    may_nest: bool = True  # Whether a scan may run in blocks, which can repeat work twice.
-    plans: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of all the attempts.
-    gradients: int = 0
-    needs: list[list[Estimate]] = dataclasses.field(default_factory=list)  # Of each one's plans.
-    chosen: list[Estimate] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)  # The plans, in words.
-    at_end: list[Callable[[], object]] = dataclasses.field(default_factory=list)
+    target: float | None  # The most bytes that each gradient should need. None recomputes nothing.
+    may_nest: bool = True  # Whether a scan may run in nested checkpoints, which recompute more.
+    plans: dict[Hashable, Any] = field(default_factory=dict)  # A cache that all attempts share.
+    gradients: int = 0  # How many have been traced. Each adds to the next three lists.
+    needs: list[list[Estimate]] = field(default_factory=list)  # The plans that it could take.
+    chosen: list[Estimate] = field(default_factory=list)  # The plan that it took.
+    notes: list[str] = field(default_factory=list)  # That plan in words, for `inspect`.
+    at_end: list[Callable[[], object]] = field(default_factory=list)
 
 
 def current_attempt() -> Attempt | None:
@@ -42,9 +42,9 @@ def attempting(attempt: Attempt) -> Iterator[None]:
     finally:
         while attempt.at_end:
             attempt.at_end.pop()()
-        attempt.plans = {}  # JAX's caches hold the attempt for long.
+        attempt.plans = {}  # JAX's caches keep the attempt alive, but need not keep its plans.
 
 
 def outside_attempts() -> contextlib.AbstractContextManager[None]:
-    """For what is the same in every attempt, and so should be cached across them."""
+    """For work that is the same in every attempt, so that it is cached across them."""
     return _current(None)

@@ -1,4 +1,4 @@
-"""Estimates what a gradient holds in memory for a span of a program, and what it repeats."""
+"""Estimates a gradient's memory for a span of equations, and the work that it recomputes."""
 
 import collections
 import functools
@@ -22,20 +22,22 @@ from cellax.program.primitives import (
     touches_refs,
 )
 
-# What it costs to make a byte again, in FLOPs. It is low, since XLA fuses most such work.
+# The cost of recomputing one byte, in FLOPs. It is low, since XLA fuses most such work.
 _FLOPS_FOR_A_BYTE = 0.5
+# We expect XLA to recompute an elementwise result from this many arrays, of this relative size.
+_MOST_FUSED_SOURCES, _MOST_FUSED_GROWTH = 7, 1.25
 
 
 class Need(NamedTuple):
-    saved: int  # Bytes that wait from the forward pass for the backward pass.
-    peak: int  # The most at one time, those included.
-    cost: float  # The work that is done twice, in FLOPs.
+    saved: int  # Bytes of residuals, which the forward pass saves for the backward pass.
+    peak: int  # The most bytes in use at one time, residuals included.
+    cost: float  # The recomputed work, in FLOPs.
 
 
 class Footprint:
-    """For the gradient of `wanted` with respect to `active`.
+    """The memory of the gradient of `wanted` with respect to `active`, equation by equation.
 
-    Inputs lie in memory anyway, except for a loop's `carried` ones, which each step must save.
+    Inputs are in memory anyway and do not count, but each step of a loop must save its `carried`.
     """
 
     def __init__(
@@ -46,19 +48,19 @@ class Footprint:
         carried: Iterable[Var] = (),
     ) -> None:
         self.eqns, self.carried, self.active = jaxpr.eqns, set(carried), set(active)
-        self.maker = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
+        self.producer = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.operands = [variables(eqn.invars) for eqn in self.eqns]
         self.last_use = {var: i for i, operands in enumerate(self.operands) for var in operands}
-        self.size = {var: bytes_of(var) for var in (*self.maker, *self.carried)}
+        self.size = {var: bytes_of(var) for var in (*self.producer, *self.carried)}
         self.flops = [sum(counted.flops for counted in counted_in(eqn)) for eqn in self.eqns]
         self.differentiated = self._find_differentiated(wanted)
-        self.needs = [self._needs(i) for i in range(len(self.eqns))]
+        self.residuals = [self._residuals(i) for i in range(len(self.eqns))]
         self.sources: dict[Var, set[Var]] = {}
         for eqn, operands in zip(self.eqns, self.operands, strict=True):
             if lookup(eqn).role is Role.ELEMENTWISE:
                 self._fuse(eqn.outvars[0], operands)
         self.stored = [self._stored(i) for i in range(len(self.eqns))]
-        self.inner: dict[int, Need] = {}  # What loops and branches hold, if they recompute nothing.
+        self.inner: dict[int, Need] = {}  # What each loop or branch needs with no checkpoint.
 
     def _find_differentiated(self, wanted: Sequence[Atom]) -> set[int]:
         for eqn, operands in zip(self.eqns, self.operands, strict=True):
@@ -71,7 +73,7 @@ class Footprint:
                 reached |= self.active.intersection(self.operands[i])
         return found
 
-    def _needs(self, i: int) -> list[Var]:
+    def _residuals(self, i: int) -> list[Var]:
         """The values that the backward pass of one equation reads."""
         eqn, operands = self.eqns[i], self.operands[i]
         if i not in self.differentiated:
@@ -87,37 +89,38 @@ class Footprint:
         return operands
 
     def _fuse(self, result: Var, operands: list[Var]) -> None:
-        """XLA repeats cheap work by itself, and keeps the operands, if those are no larger."""
+        """XLA saves an elementwise result's operands in its place, if they are about as small."""
         sources = set().union(*(self.sources.get(var, {var}) for var in operands))
-        if len(sources) < 8 and self.bytes(sources) <= 1.25 * self.size[result]:
+        most_bytes = _MOST_FUSED_GROWTH * self.size[result]
+        if len(sources) <= _MOST_FUSED_SOURCES and self.bytes(sources) <= most_bytes:
             self.sources[result] = sources & self.size.keys()
 
     def _stored(self, i: int) -> set[Var]:
-        """What `needs` comes to in memory."""
+        """The arrays that XLA really keeps for an equation's residuals, after fusion."""
         if lookup(self.eqns[i]).role is Role.PRODUCT:  # Nothing is fused into a product.
-            return set(self.needs[i])
-        return set().union(*(self.sources.get(var, {var}) for var in self.needs[i]))
+            return set(self.residuals[i])
+        return set().union(*(self.sources.get(var, {var}) for var in self.residuals[i]))
 
     def bytes(self, values: Iterable[Var]) -> int:
         return sum(self.size.get(var, 0) for var in values)
 
     def plain(self, span: range, fused: bool = True) -> Need:
-        """If the span recomputes nothing. Its backward pass frees each value as it passes it."""
-        stored = set[Var]().union(*(self.stored[i] if fused else self.needs[i] for i in span))
+        """The need of a span with no checkpoint. The backward pass frees residuals as it goes."""
+        stored = set[Var]().union(*(self.stored[i] if fused else self.residuals[i] for i in span))
         saved = peak = self.bytes(stored & self.carried)
         for i in span:
             inner = self.inner.get(i, Need(0, 0, 0))
-            saved += self._charged(i, span, stored) + inner.saved
+            saved += self._saved_bytes(i, span, stored) + inner.saved
             peak = max(peak, saved + max(inner.peak - inner.saved, self.scratch(i)))
         return Need(saved, peak, 0)
 
     def scratch(self, i: int) -> int:
-        """For the cotangents that go into an operation, and come out."""
+        """The bytes of the cotangents that go into an equation and come out of it."""
         return 2 * self.bytes(self.eqns[i].outvars) * (i in self.differentiated)
 
     def checkpointed(self, span: range, kept: frozenset[int]) -> tuple[int, float]:
-        """The bytes saved and the cost, if the span keeps only the results of these equations."""
-        wanted = {var for i in span for var in self.needs[i]}
+        """The bytes saved and the cost, under a checkpoint that saves only `kept` results."""
+        wanted = {var for i in span for var in self.residuals[i]}
         saved, cost = set(), 0.0
         for i in reversed(span):
             results = self.eqns[i].outvars
@@ -126,15 +129,15 @@ class Footprint:
             elif i in self.inner or not wanted.isdisjoint(results):
                 wanted.update(self.operands[i])
                 cost += self.work(i)
-        charged = sum(self._charged(i, span, saved) for i in span)
+        charged = sum(self._saved_bytes(i, span, saved) for i in span)
         return charged + self.bytes(wanted & self.carried), cost
 
     def work(self, i: int) -> float:
         made = self.bytes(self.eqns[i].outvars) + (self.inner[i].saved if i in self.inner else 0)
         return self.flops[i] + _FLOPS_FOR_A_BYTE * made
 
-    def _charged(self, i: int, span: range, held: set[Var]) -> int:
-        """A value counts for the span that makes it, as does all that it hands to later spans."""
+    def _saved_bytes(self, i: int, span: range, held: set[Var]) -> int:
+        """The bytes of an equation's results that its span holds, or hands to a later span."""
         made = self.eqns[i].outvars
         return self.bytes(v for v in made if v in held or self.last_use.get(v, 0) >= span.stop)
 
@@ -149,25 +152,26 @@ class Footprint:
         ]
 
     @functools.cached_property
-    def _live(self) -> list[int]:
+    def _live_bytes(self) -> list[int]:
         """The bytes that would cross a cut before each equation, and after the last."""
         changes = [0] * (len(self.eqns) + 1)
-        for var, i in self.maker.items():
+        for var, i in self.producer.items():
             changes[i + 1] += self.size[var]
             changes[self.last_use.get(var, i) + 1] -= self.size[var]
         return list(itertools.accumulate(changes))
 
     def cut(self, width: float, alone: set[int]) -> list[range]:
-        """Spans that weigh at most `width`, with the fewest bytes across the cuts."""
+        """Splits the program into spans of `weights` up to `width`, with the fewest bytes live
+        across the cuts. Each equation in `alone` gets a span of its own."""
         totals = [0, *itertools.accumulate(self.weights)]
         crossing, previous = [0], [0]
-        starts = collections.deque([0])  # Those still in reach, the cheapest first.
+        starts = collections.deque([0])  # Where the last span could start, the cheapest first.
         for stop in range(1, len(totals)):
             is_forced = stop - 1 in alone or stop - 2 in alone
             while starts[0] < stop - 1 and (is_forced or totals[stop] - totals[starts[0]] > width):
                 starts.popleft()
             previous.append(starts[0])
-            crossing.append(crossing[starts[0]] + self._live[stop] + 1)
+            crossing.append(crossing[starts[0]] + self._live_bytes[stop] + 1)
             while starts and crossing[starts[-1]] >= crossing[stop]:
                 starts.pop()
             starts.append(stop)
@@ -192,12 +196,12 @@ def bytes_of(atom: Any) -> int:
 
 
 def equations_in(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """The equation, and all that it holds."""
+    """The equation, and those of its inner programs at any depth."""
     return [eqn, *(inner for body in inner_programs(eqn) for inner in all_equations(body))]
 
 
 def must_run_once(eqn: JaxprEqn) -> bool:
-    """JAX would repeat a `pure_callback`, but it may be slow, or not quite pure."""
+    """Whether it must not be recomputed. Even a `pure_callback` may be slow, or not quite pure."""
     return (
         internals.has_side_effects(eqn)
         or touches_refs(eqn)

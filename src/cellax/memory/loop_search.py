@@ -1,4 +1,4 @@
-"""Memory budgets: reading a size, and searching for the setting of a loop that fits in it."""
+"""`memory=` on a loop: searches for the `batch_size` or `remat` level at which it fits."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,15 +12,17 @@ from cellax.program.trace import Program
 from cellax.runtime.cache import ProgramCache
 from cellax.runtime.run import Pure
 
-_MOST_SETTINGS = 4
+_MOST_SETTINGS = 4  # Each batch size that is tried costs a compile.
+_FULL_ENOUGH = 0.7  # A batch that fills this share of the budget is not worth another compile.
+_AIM, _AIM_AFTER_A_MISS = 0.97, 0.75  # The share of the budget that the next batch should fill.
 _choices = ProgramCache[int](1024)
 
 
 class LoopSearch:
     """Picks the setting of a loop from XLA's figures for its temporary memory.
 
-    `make(program, setting)` is the pure loop. A choice is kept under the text of one setting's
-    trial, so `options` must hold whatever shapes the other settings and does not show in that one.
+    `make(program, setting)` is the pure loop. The choice is cached by the lowered text for one
+    setting, so `options` must hold anything that affects other settings but not that text.
     """
 
     def __init__(
@@ -34,17 +36,17 @@ class LoopSearch:
 
     def batch_size(self, count: int) -> int:
         """A batch size that fills most of the budget."""
-        return self._once(count, lambda: self._search_batches(count))
+        return self._cached(count, lambda: self._search_batches(count))
 
     def remat_level(self, levels: Sequence[int]) -> int:
         """The first of the levels that fits."""
-        # Level 0 would not do for the key: it has no checkpoint, so its text hides the policy.
-        return self._once(1, lambda: self._first_that_fits(levels, "remat"))
+        # The cache key is level 1's text, since level 0 has no checkpoint to show the policy.
+        return self._cached(1, lambda: self._first_that_fits(levels, "remat"))
 
-    def _once(self, setting: int, search: Callable[[], int]) -> int:
+    def _cached(self, setting: int, search: Callable[[], int]) -> int:
         with outside_attempts():
-            unsaid = self.budget, self.options, tuple(self.variants), internals.call_settings()
-            return _choices.get(self._lower(setting, self.variants[0]), unsaid, search)
+            key = self.budget, self.options, tuple(self.variants), internals.call_settings()
+            return _choices.get(self._lower(setting, self.variants[0]), key, search)
 
     def _first_that_fits(self, settings: Sequence[int], name: str) -> int:
         for setting in settings:
@@ -74,7 +76,7 @@ class LoopSearch:
             used = self.figures.get(fits, 0)
             size = self._guess(fits, too_large)
             # The last try is kept for a batch of one, unless another is known to fit.
-            if size <= fits or used > 0.7 * self.budget or not (left or fits):
+            if size <= fits or used > _FULL_ENOUGH * self.budget or not (left or fits):
                 break
             if self._figure(size) <= self.budget:
                 fits = size
@@ -83,19 +85,21 @@ class LoopSearch:
         return fits or self._first_that_fits([1, count], "batch_size")
 
     def _guess(self, fits: int, too_large: int) -> int:
-        """Memory is close to linear in the batch, so this reads a size off a line."""
+        """The next batch size to try. Memory is close to linear in it, so this interpolates."""
         points = {0: 0} | {size: x for size, x in self.figures.items() if x < math.inf}
         if too_large in points:
             low, high = fits, too_large
-        elif fits:  # A refusal has no figure, so the line runs on from the sizes that fit.
+        elif fits:  # The compiler rejected `too_large`, so extrapolate from the sizes that fit.
             low, high = max(size for size in points if size < fits), fits
         else:
             return 1
-        # Aim lower after a miss.
-        aim = self.budget * (0.97 if fits or len(self.figures) == 1 else 0.75)
-        slope = max(points[high] - points[low], 1) / (high - low)
-        size = low + int((aim - points[low]) / slope)
-        return _rounded(size if size < too_large else (fits + too_large) // 2)
+        has_missed = not fits and len(self.figures) > 1
+        aim = self.budget * (_AIM_AFTER_A_MISS if has_missed else _AIM)
+        bytes_per_row = max(points[high] - points[low], 1) / (high - low)
+        size = low + int((aim - points[low]) / bytes_per_row)
+        size = size if size < too_large else (fits + too_large) // 2
+        # Kernels work in tiles, so a large batch is best a multiple of 16.
+        return size - size % 16 if size >= 128 else size
 
     def _figure(self, setting: int) -> float:
         """The largest of the variants' figures, or else the first that is over the budget."""
@@ -130,8 +134,3 @@ def temporaries(compiled: Callable[[], jax.stages.Compiled]) -> float:
             "This backend gives no memory figures. Pass batch_size or remat, or use cx.checkpoint."
         )
     return analysis.temp_size_in_bytes
-
-
-def _rounded(size: int) -> int:
-    """Kernels work in tiles, so a large batch is best a multiple of 16."""
-    return size - size % 16 if size >= 128 else size

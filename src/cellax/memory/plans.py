@@ -1,7 +1,7 @@
-"""The plans for a gradient that are worth having: each needs less than the last, and costs more.
+"""Finds the checkpointing plans for a gradient for which no other is both smaller and cheaper.
 
-A plan cuts the program into segments. Each recomputes nothing, or all but its costliest products.
-A loop or branch that is a segment of its own has plans for its bodies too.
+A plan cuts the program into segments. A segment has no checkpoint, or one that saves only its
+costliest matrix products. A loop or branch that is a segment by itself has plans for its bodies.
 """
 
 import math
@@ -15,13 +15,14 @@ from cellax.private_jax import internals
 from cellax.program.flops import runs_of
 from cellax.program.primitives import Atom, Body, Role, Saves, lookup, touches_refs
 
-_MOST_SEGMENTS = 256
-_MOST_DENSITIES = 6
-_STEP = math.log(1.005)  # Plans whose needs are closer than this count as one.
+_MOST_SEGMENTS = 256  # This limit and the next keep planning quick on large programs.
+_MOST_PRODUCT_SETS = 6  # About so many choices of products to save are tried for a segment.
+_SIZE_RESOLUTION = math.log(1.005)  # Plans whose sizes are within 0.5% count as one.
+_WIDTH_RATIO = 1.4  # Each way to cut the program has segments so many times lighter than the last.
 
 
 class Inside(NamedTuple):
-    """How an equation runs its bodies."""
+    """The plan for the inside of a loop or branch: one `Plan` for each of its bodies."""
 
     need: Need
     plans: tuple["Plan", ...] = ()
@@ -51,7 +52,7 @@ class Plan(NamedTuple):
         return any(inside.blocks or any(map(Plan.nests, inside.plans)) for inside in insides)
 
 
-Choice = TypeVar("Choice", Plan, Inside)
+PlanOrInside = TypeVar("PlanOrInside", Plan, Inside)
 
 
 class Planner:
@@ -66,7 +67,7 @@ class Planner:
         carried: Iterable[Var] = (),
         runs: int = 1,
     ) -> list[Plan]:
-        """From the plan that recomputes nothing to the one that needs least, over `runs` runs."""
+        """From cheapest to smallest. A loop's body saves its residuals `runs` times."""
         footprint = Footprint(jaxpr, active, wanted, carried)
         insides = {
             i: self._insides(eqn, footprint)
@@ -76,7 +77,7 @@ class Planner:
         footprint.inner = {i: choices[0].need for i, choices in insides.items()}
         outside = {i for i, eqn in enumerate(jaxpr.eqns) if self._stays_outside(eqn, footprint)}
 
-        # From the end: a segment's saved values wait while all the later ones run backward.
+        # Plan from the end: a segment's residuals stay live while all later segments run backward.
         found: dict[int, list[Plan]] = {len(jaxpr.eqns): [Plan(Need(0, 0, 0))]}
         for start, spans in sorted(_spans(footprint, outside).items(), reverse=True):
             plans = [
@@ -85,11 +86,11 @@ class Planner:
                 for segment in _segments(footprint, span, insides, start in outside)
                 for rest in found[span.stop]
             ]
-            found[start] = _worth_having(plans, runs)
+            found[start] = _pareto_front(plans, runs)
         return found[0]
 
     def _stays_outside(self, eqn: JaxprEqn, footprint: Footprint) -> bool:
-        """Whether segments must end at it. One with no results can wait for the end of any."""
+        """Whether it must not be in a checkpoint. One with no results can be moved after it."""
         if lookup(eqn).saves is Saves.ROW_INDICES:  # Else each step would save the whole array.
             return not footprint.carried.isdisjoint(variables(eqn.invars[:1]))
         return bool(eqn.outvars) and self.must_run_once(eqn)
@@ -105,11 +106,11 @@ class Planner:
         insides = []
         for peak in {plan.need.peak for plans in each for plan in plans}:
             chosen = tuple(cheapest_within(plans, peak) for plans in each)
-            saved = sum(plan.need.saved for plan in chosen)  # A `cond` has room for each branch's.
+            saved = sum(plan.need.saved for plan in chosen)  # A `cond` saves for all its branches.
             peak = saved + max(plan.need.peak - plan.need.saved for plan in chosen)
             need = min(saved, _most_saved(eqn)), peak, max(plan.need.cost for plan in chosen)
             insides.append(Inside(Need._make(runs_of(eqn) * x for x in need), chosen))
-        return _worth_having(insides)
+        return _pareto_front(insides)
 
     def _of_scan(self, eqn: JaxprEqn, body: Jaxpr, active: list[Var]) -> list[Inside]:
         length, (const_count, carry_count) = eqn.params["length"], internals.scan_counts(eqn)
@@ -132,11 +133,11 @@ class Planner:
                 peak = sum(held) + step.peak - step.saved + carry
                 cost = length * step.cost + len(blocks) * one_pass
                 insides.append(Inside(Need(held[0], peak, cost), (plan,), blocks))
-        return _worth_having(insides)
+        return _pareto_front(insides)
 
 
 def cheapest_within(plans: list[Plan], peak: float) -> Plan:
-    """Or else the one that needs least."""
+    """The cheapest plan whose peak is at most `peak`, or the smallest if there is none."""
     return next((plan for plan in plans if plan.need.peak <= peak), plans[-1])
 
 
@@ -169,7 +170,7 @@ def _most_saved(eqn: JaxprEqn) -> float:
 
 
 def _block_lengths(length: int, levels: int, saved_in_carries: float) -> tuple[int, ...]:
-    """Such that the carries of each level take as much room as the innermost block's steps."""
+    """Block lengths at which each level's carries take as much memory as the innermost block."""
     count = max(2.0, (length * saved_in_carries) ** (1 / (levels + 1)))
     blocks: list[int] = []
     while len(blocks) < levels and (length := math.ceil(length / round(count))) > 1:
@@ -178,7 +179,7 @@ def _block_lengths(length: int, levels: int, saved_in_carries: float) -> tuple[i
 
 
 def _spans(footprint: Footprint, outside: set[int]) -> dict[int, list[range]]:
-    """The candidates by their start, from ever finer cuts. Good places recur, so they combine."""
+    """Candidate segments by their start. Coarse and fine cuts share points, so plans mix them."""
     weights = footprint.weights
     # No cut can make a segment lighter than its heaviest operation.
     finest = max([1, *(w for i, w in enumerate(weights) if i not in footprint.inner)])
@@ -188,7 +189,7 @@ def _spans(footprint: Footprint, outside: set[int]) -> dict[int, list[range]]:
         found.update(spans)
         if width <= finest or len(spans) > _MOST_SEGMENTS + 2 * len(outside):
             break
-        width /= 1.4
+        width /= _WIDTH_RATIO
     if 0 < len(footprint.inner) <= _MOST_SEGMENTS:
         found.update(footprint.cut(math.inf, outside | footprint.inner.keys()))
     by_start: dict[int, list[range]] = {}
@@ -212,16 +213,16 @@ def _segments(
                 yield Segment(Need(saved, peak, cost + again), span, frozenset(), inside)
         return
     # XLA cannot fuse a loop's forward pass into its backward pass, which is another loop.
-    unchecked = footprint.plain(span, fused=False) if footprint.carried else plain
-    yield Segment(unchecked, span)
+    no_checkpoint = footprint.plain(span, fused=False) if footprint.carried else plain
+    yield Segment(no_checkpoint, span)
     for kept in [] if stays_outside else _products_to_keep(footprint, span):
         saved, cost = footprint.checkpointed(span, kept)
-        if saved < unchecked.saved:
+        if saved < no_checkpoint.saved:
             yield Segment(Need(saved, plain.peak, cost), span, kept)
 
 
 def _products_to_keep(footprint: Footprint, span: range) -> list[frozenset[int]]:
-    """All, then ever fewer. The first to go are those that take the fewest FLOPs for a byte."""
+    """Sets of products to save, from all to none. Those with the fewest FLOPs a byte go first."""
     density = {
         i: footprint.flops[i] / max(1, footprint.bytes(footprint.eqns[i].outvars))
         for i in span
@@ -229,10 +230,10 @@ def _products_to_keep(footprint: Footprint, span: range) -> list[frozenset[int]]
     }
     order = sorted(density, key=density.__getitem__)
     starts = [n for n, i in enumerate(order) if not n or density[i] > density[order[n - 1]]]
-    if len(order) <= 2 * _MOST_DENSITIES:
+    if len(order) <= 2 * _MOST_PRODUCT_SETS:
         starts = list(range(len(order)))
-    elif len(starts) > _MOST_DENSITIES:
-        starts = starts[:: -(-len(starts) // _MOST_DENSITIES)]
+    elif len(starts) > _MOST_PRODUCT_SETS:
+        starts = starts[:: -(-len(starts) // _MOST_PRODUCT_SETS)]
     return [*(frozenset(order[n:]) for n in starts), frozenset()]
 
 
@@ -241,20 +242,20 @@ def _followed_by(first: Need, rest: Need) -> Need:
     return Need(first.saved + rest.saved, peak, first.cost + rest.cost)
 
 
-def _worth_having(choices: list[Choice], runs: int = 1) -> list[Choice]:
-    """Those that need less than any cheaper one, thinned out, and the one that needs least."""
+def _pareto_front(choices: list[PlanOrInside], runs: int = 1) -> list[PlanOrInside]:
+    """The choices that are clearly smaller than every cheaper one, and the smallest of all."""
 
-    def size(choice: Choice) -> int:
+    def size(choice: PlanOrInside) -> int:
         return (runs - 1) * choice.need.saved + choice.need.peak
 
     choices = sorted(choices, key=lambda choice: (choice.need.cost, size(choice)))
-    worth: list[Choice] = []
+    front: list[PlanOrInside] = []
     bound = math.inf
     for choice in choices:
-        if (step := math.log1p(size(choice)) // _STEP) < bound:
-            worth.append(choice)
+        if (step := math.log1p(size(choice)) // _SIZE_RESOLUTION) < bound:
+            front.append(choice)
             bound = step
     least = min(choices, key=size)
-    if least is not worth[-1]:
-        worth.append(least)
-    return worth
+    if least is not front[-1]:
+        front.append(least)
+    return front

@@ -1,6 +1,6 @@
-"""A trial: one loop, lowered on its own but as a step holds it, to learn XLA's memory figure.
+"""Lowers one loop on its own, to learn from XLA how much memory it will need inside a step.
 
-So written cells are donated, inputs lie where they really do, and the enclosing maps' axes exist.
+As in a step, written cells are donated, inputs are sharded, and enclosing maps have named axes.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from cellax.base import numerics, placement
+from cellax.base.placement import Sharding
 from cellax.base.types import Arrays, Aval
 from cellax.core import refs
 from cellax.private_jax import internals
@@ -24,22 +25,22 @@ from cellax.runtime.compiler_options import options_for
 from cellax.runtime.run import Pure
 
 Device = Any  # `jax.Device`, whose stubs hide it from type checkers.
-Loop = Callable[[Program], Pure]
-Results = tuple[list[jax.Array], list[jax.Array]]  # The written state's new values, and the rest.
-Flat = Callable[..., Results]  # Takes (*state, *consts, *arrays).
+MakeLoop = Callable[[Program], Pure]
+NewAndOutputs = tuple[list[jax.Array], list[jax.Array]]  # The written cells' values, and the rest.
+Flat = Callable[..., NewAndOutputs]  # Takes (*state, *consts, *arrays).
 
 
 class Variant(NamedTuple):
-    """One way in which a step may hold the loop, where the trace does not tell which."""
+    """One guess at what a trace hides: how inputs are sharded, and which are differentiated."""
 
-    shardings: tuple[jax.sharding.Sharding | None, ...]  # One for each input.
+    shardings: tuple[Sharding | None, ...]  # One for each input.
     constant: frozenset[int]  # The inputs that get no gradient, and cells that the loss leaves out.
 
 
 class Trial:
-    """`axes` has the axis that the loop runs along for each mapped cell, then for each array.
+    """A loop to measure, or with `backward` its gradient.
 
-    It is None for a carry. With `backward`, the trial is the loop's gradient.
+    `axes` has the loop's axis in each mapped cell and then in each array, with None for a carry.
     """
 
     def __init__(
@@ -55,8 +56,8 @@ class Trial:
         self.state_count, self.first_array = len(state), len(state) + len(program.consts)
         self.types: list[Aval] = [jax.typeof(ref).inner_aval for ref in state]
         self.types += types_of([*program.consts, *arrays])
-        places = [*range(len(program.refs), len(state)), *range(self.first_array, len(self.types))]
-        self.axes = dict(zip(places, axes, strict=True))
+        indices = [*range(len(program.refs), len(state)), *range(self.first_array, len(self.types))]
+        self.axes = dict(zip(indices, axes, strict=True))
         self.frozen = frozenset(
             [i for i, ref in enumerate(state) if not refs.has_gradient(ref)]
             + [i for i, aval in enumerate(self.types) if not numerics.is_inexact(aval.dtype)]
@@ -64,11 +65,8 @@ class Trial:
 
         mesh = jax.sharding.get_abstract_mesh()
         self.manual_axes, self.check_vma = mesh.manual_axes, internals.checks_varying_axes()
-        self.vmap_axes = {
-            name: size
-            for name, size in internals.named_axes().items()
-            if name not in mesh.manual_axes
-        }
+        named = internals.named_axes()
+        self.vmap_axes = {name: named[name] for name in named if name not in self.manual_axes}
         # Bytes for the scalars and pointers that a loss, or the merges of a `shard_map`, add.
         self.slack = 1024 if backward or self.manual_axes else 0
         # Inside `shard_map`, only its type says what a device holds of a value.
@@ -76,29 +74,25 @@ class Trial:
         known = [None if self.manual_axes else _known_sharding(x) for x in inputs]
         size = max(1, mesh.size, *(t.sharding.mesh.size for t in self.types))
         self.devices = _choose_devices(known, size)
-        # Under `pure`, a cell may lie elsewhere than the value that is given for it.
+        # Under `pure`, a cell may be on other devices than the value that is given for it.
         self.known = [s if s and _devices_of(s) == self.devices else None for s in known]
         self.mesh = self._concrete(mesh) if self._has_devices_for(mesh) else None
 
     def variants(self) -> list[Variant]:
         """A setting fits only if it does in all of these."""
-        # A tracer's type hides how it is split over automatic axes. Whole, it gives a device the
-        # most work. Split along the loop's axis or the last, parts must come from other devices.
-        last = {i: -1 for i, axis in self.axes.items() if axis is not None}
+        # A tracer's type hides its sharding on automatic axes, so try the worst cases: replicated,
+        # and split along the loop's axis or the last, where parts must come from other devices.
+        mapped = [i for i, axis in self.axes.items() if axis is not None]
         layouts = [
             tuple(self._sharding(i, split.get(i)) for i in range(len(self.types)))
-            for split in ({}, self.axes, last)
+            for split in ({}, self.axes, dict.fromkeys(mapped, -1))
         ]
         # A gradient for the weights alone can need more, as XLA also uses results for scratch.
-        data = {
-            i
-            for i, axis in self.axes.items()
-            if axis is not None and (i >= self.first_array or i in self.program.written)
-        }
+        data = {i for i in mapped if i >= self.first_array or i in self.program.written}
         constants = [self.frozen, self.frozen | data] if self.backward else [self.frozen]
         return list(dict.fromkeys(Variant(s, c) for s in layouts for c in constants))
 
-    def lower(self, loop: Loop, variant: Variant) -> jax.stages.Lowered:
+    def lower(self, loop: MakeLoop, variant: Variant) -> jax.stages.Lowered:
         fn: Flat = functools.partial(self._forward, loop)
         if self.backward:
             fn = functools.partial(self._gradient, fn, variant.constant)
@@ -123,15 +117,17 @@ class Trial:
         with internals.outside_maps(), on_mesh():
             return internals.lower(jitted.trace(*inputs))
 
-    def _forward(self, loop: Loop, *inputs: jax.Array) -> Results:
+    def _forward(self, loop: MakeLoop, *inputs: jax.Array) -> NewAndOutputs:
         program = copy.copy(self.program)
         program.consts = list(inputs[self.state_count : self.first_array])
         state, arrays = inputs[: self.state_count], inputs[self.first_array :]
         outputs, new = loop(program)(list(state), list(arrays))
         return list(new), outputs
 
-    def _gradient(self, forward: Flat, constant: frozenset[int], *inputs: jax.Array) -> Results:
-        """Of a loss on the results and the written cells."""
+    def _gradient(
+        self, forward: Flat, constant: frozenset[int], *inputs: jax.Array
+    ) -> NewAndOutputs:
+        """The gradient of a made-up loss on the loop's results and written cells."""
         written = self.program.written
 
         def loss(floats: dict[int, jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
@@ -141,18 +137,16 @@ class Trial:
 
         floats = {i: x for i, x in enumerate(inputs) if i not in constant}
         (value, new), grads = jax.value_and_grad(loss, has_aux=True)(floats)
-        # A step needs the gradient of what is carried even if it returns none, so that is scratch.
+        # In a step, a carry's gradient is a temporary. Reducing it here makes XLA count it as one.
         carried = {*written, *(i for i, axis in self.axes.items() if axis is None)}
-        return new, [
-            value,
-            *(_sum_of_squares([g]) if i in carried else g for i, g in grads.items()),
-        ]
+        outputs = (_sum_of_squares([g]) if i in carried else g for i, g in grads.items())
+        return new, [value, *outputs]
 
     def _on_each_device(self, fn: Flat) -> Flat:
-        """The devices' blocks lie along the first axis, which a scalar is given for that."""
+        """`fn` in a `shard_map` that splits the first axis. A scalar gets an axis to split."""
         specs = tuple(jax.P(self._varying(t) or None) for t in self.types)
 
-        def body(*blocks: jax.Array) -> Results:
+        def body(*blocks: jax.Array) -> NewAndOutputs:
             inputs = [x if t.ndim else x[0] for x, t in zip(blocks, self.types, strict=True)]
             return jax.tree.map(lambda x: x if x.ndim else x[None], fn(*inputs))
 
@@ -173,7 +167,7 @@ class Trial:
         first, *rest = aval.shape or (1,)
         return (first * math.prod(self.mesh.shape[axis] for axis in self._varying(aval)), *rest)
 
-    def _sharding(self, i: int, split_axis: int | None) -> jax.sharding.Sharding | None:
+    def _sharding(self, i: int, split_axis: int | None) -> Sharding | None:
         aval = self.types[i]
         mesh = jax.sharding.get_abstract_mesh() if self.manual_axes else aval.sharding.mesh
         if self.known[i] is not None or not self._has_devices_for(mesh):
@@ -200,7 +194,7 @@ class Trial:
         return Mesh(devices, mesh.axis_names, kinds)
 
 
-def _known_sharding(value: jax.Array | jax.Ref) -> jax.sharding.Sharding | None:
+def _known_sharding(value: jax.Array | jax.Ref) -> Sharding | None:
     """None for a tracer, and for an array that may go to any device."""
     if numerics.is_traced(value):
         return None
@@ -208,14 +202,14 @@ def _known_sharding(value: jax.Array | jax.Ref) -> jax.sharding.Sharding | None:
     return array.sharding if isinstance(array, jax.Array) and array.committed else None
 
 
-def _devices_of(sharding: jax.sharding.Sharding) -> list[Device]:
+def _devices_of(sharding: Sharding) -> list[Device]:
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
         return list(sharding.mesh.devices.flat)
     return list(sharding.device_set)
 
 
-def _choose_devices(known: Sequence[jax.sharding.Sharding | None], size: int) -> list[Device]:
-    """Those of the current mesh, or else of an input, or else any."""
+def _choose_devices(known: Sequence[Sharding | None], size: int) -> list[Device]:
+    """`size` devices: those of the current mesh, or else of an input, or else any."""
     with internals.outside_maps():
         mesh = jax.sharding.get_mesh()
     found = [[] if mesh.empty else list(mesh.devices.flat), *(_devices_of(s) for s in known if s)]

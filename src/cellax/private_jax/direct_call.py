@@ -1,4 +1,4 @@
-"""Calling a compiled program without `jit`, which looks at every buffer on every call."""
+"""Calls a compiled program without `jit`, which would check every buffer on every call."""
 
 import functools
 import operator
@@ -22,7 +22,7 @@ _put: Any = getattr(getattr(pxla, "xc", None), "batched_device_put", None)
 
 
 class DirectCall:
-    """A compiled program for one device, called without `jit`'s look at each argument.
+    """A compiled program for one device, called without `jit`'s check of each argument.
 
     `finish(start(inputs))` gives its results, and runs no Python. Its inputs must be `fitted`.
     """
@@ -34,15 +34,16 @@ class DirectCall:
         self._layouts = call.xla_executable.get_parameter_layouts()
         self._shardings = list(call.in_handler.in_shardings)
         self._avals, self._devices = avals, list(call.xla_executable.local_devices())
-        self._has_put = [False] * len(avals)
+        self._put_is_checked = [False] * len(avals)
 
     def fitted(self, values: Sequence[Any], first: int) -> list[jax.Array] | None:
-        """Values of the right types as the inputs from `first` on, or None if one lies wrongly."""
+        """`values` as the inputs from `first` on. None if one is deleted, on another device or in
+        another layout. The caller has checked their types."""
         arrays = []
         for i, array in enumerate(values, first):
             if type(array) in _ON_THE_HOST:
                 array = _put(self._avals[i], self._shardings[i], [array], self._devices)
-                if self._has_put[i]:  # The next lies as the last did.
+                if self._put_is_checked[i]:  # `_put` always gives the same layout.
                     arrays.append(array)
                     continue
             elif type(array) is not ConcreteArray:
@@ -53,16 +54,16 @@ class DirectCall:
             if array._sharding is not self._shardings[i]:
                 if array._sharding != self._shardings[i]:
                     return None
-                self._shardings[i] = array._sharding  # The next one is likely to have this too.
+                self._shardings[i] = array._sharding  # So that `is` succeeds on the next call.
             if array._pjrt_layout != self._layouts[i]:
                 return None
-            self._has_put[i] |= type(values[i - first]) in _ON_THE_HOST
+            self._put_is_checked[i] |= type(values[i - first]) in _ON_THE_HOST
             arrays.append(array)
         return arrays
 
     @classmethod
     def of(cls, traced: jax.stages.Traced, compiled: jax.stages.Compiled) -> "DirectCall | None":
-        """None for a program, a setting or a JAX that needs more of `jit`, which then serves."""
+        """None if this program, a setting or this version of JAX needs the call to use `jit`."""
         modes = (config.enable_pgle.value, config.no_execution.value, checks_values())
         inputs = traced.jaxpr.in_avals
         keyless = [a for a in inputs if not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)]

@@ -49,18 +49,18 @@ def has_host_refs() -> bool:
 
 
 def checks_values() -> bool:
-    """Whether JAX may raise on a NaN after a call, by when a donated buffer is gone."""
+    """Whether JAX may raise on a NaN after a call, when donated buffers are already gone."""
     return config.debug_nans.value or config.debug_infs.value
 
 
 def call_settings() -> Hashable:
-    """All the settings that an executable depends on. Every call reads them, so no helpers."""
+    """All the settings that an executable depends on. Inlined, since every call reads them."""
     return (
         trace_settings(),
         config.debug_nans.value or config.debug_infs.value,
         config.optimization_level.value,
         config.memory_fitting_level.value,
-        _mesh_setting.value,  # The settings of a trace hold its shape, but not its devices.
+        _mesh_setting.value,  # `trace_settings` has the mesh's shape, but not its devices.
     )
 
 
@@ -87,7 +87,7 @@ def named_axes() -> dict[Hashable, int]:
 
 @contextlib.contextmanager
 def outside_maps() -> Iterator[None]:
-    """As `outside_traces`, and no axis has a name."""
+    """Like `outside_traces`, but also forgets the axis names of enclosing maps."""
     inside = core.get_axis_env()
     core.trace_ctx.set_axis_env(core.top_axis_env)
     try:
@@ -145,8 +145,8 @@ def current_trace() -> object:
 
 
 def traces_since(outer: object, *, maps: bool) -> list[object] | None:
-    """The derivatives, and with `maps` the `vmap`s, between here and `outer`. None if there is
-    any other transform."""
+    """JAX's traces between here and `outer`, if all are of differentiation or, with `maps`, of
+    `vmap`. Otherwise None."""
     kinds = (*_DERIVATIVES, batching.BatchTrace) if maps else _DERIVATIVES
     found, trace = list[object](), core.trace_ctx.trace
     while trace is not outer:
@@ -175,7 +175,7 @@ def has_ref_effects(eqn: JaxprEqn) -> bool:
 
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
-    """To JAX, a collective has an effect too, but to repeat one does no harm."""
+    """Collectives do not count: JAX gives them an effect, but repeating one does no harm."""
     return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
@@ -195,14 +195,14 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
 
 
-class _Unseen(source_info_util.Scope):
+class _HiddenScope(source_info_util.Scope):
     def wrap(self, stack: list[str]) -> None:
         pass
 
 
 def unseen_scope(name: str) -> source_info_util.NameStack:
-    """A name stack of one scope, which the names of operations leave out."""
-    return source_info_util.NameStack((_Unseen(name),))
+    """A name stack of one scope that does not show in the names of operations."""
+    return source_info_util.NameStack((_HiddenScope(name),))
 
 
 def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:

@@ -9,7 +9,7 @@ from cellax.private_jax import internals
 
 
 def verify() -> None:
-    """Raises on a JAX, or a setting of it, that cellax cannot serve. Compiles nothing."""
+    """Raises on a JAX, or a setting of it, that cellax cannot work with. Compiles nothing."""
     if getattr(jax.config, "jax_scan3", False):
         raise RuntimeError(
             "cellax cannot run under JAX's experimental flag jax_scan3. Unset JAX_SCAN3, or call "

@@ -8,16 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cellax.arguments.checks import (
-    check_callback,
-    check_flag,
-    check_function,
-    check_number,
-    check_transformation,
-)
+from cellax.arguments.checks import check_callback, check_flag, check_function, check_number
+from cellax.arguments.training import check_most_errors, check_transformation
 from cellax.base import numerics
 from cellax.base.types import Kwargs
-from cellax.base.warning import warn
 from cellax.runtime.run import run_compiled
 
 
@@ -32,13 +26,7 @@ def conditionally_transform(
     >>> print(tx.update(1.0, tx.init(0.0))[0])
     1.0
     """
-    return _conditionally(
-        inner,
-        should_transform_fn,
-        forward_extra_args,
-        optax.ConditionallyTransformState,
-        masks=False,
-    )
+    return _conditionally(inner, should_transform_fn, forward_extra_args, masks=False)
 
 
 def conditionally_mask(
@@ -52,9 +40,7 @@ def conditionally_mask(
     >>> print(tx.update(1.0, tx.init(0.0))[0])
     0.0
     """
-    return _conditionally(
-        inner, should_transform_fn, forward_extra_args, optax.ConditionallyMaskState, masks=True
-    )
+    return _conditionally(inner, should_transform_fn, forward_extra_args, masks=True)
 
 
 def apply_if_finite(
@@ -71,17 +57,15 @@ def apply_if_finite(
     0.0 1
     """
     check_transformation("inner", inner)
-    _check_patience(max_consecutive_errors)
+    check_most_errors(max_consecutive_errors)
     init, inner_update = optax.with_extra_args_support(inner)
 
     def first_state(params: optax.Params) -> Any:
         counts = [jnp.zeros((), jnp.int32) for _ in range(2)]  # Two arrays, so both can be donated.
         return optax.ApplyIfFiniteState(counts[0], jnp.array(True), counts[1], init(params))
 
-    return optax.GradientTransformationExtraArgs(
-        first_state,
-        _compiled(functools.partial(_update_if_finite, inner_update, max_consecutive_errors)),
-    )
+    update = functools.partial(_update_if_finite, inner_update, max_consecutive_errors)
+    return optax.GradientTransformationExtraArgs(first_state, _compiled(update))
 
 
 def is_safe(grads: optax.Updates) -> jax.Array:
@@ -121,12 +105,7 @@ def _update_if_finite(
 
 
 def _conditionally(
-    inner: optax.GradientTransformation,
-    decide: Callable[..., Any],
-    forwards: bool,
-    state_type: type,
-    *,
-    masks: bool,
+    inner: optax.GradientTransformation, decide: Callable[..., Any], forwards: bool, *, masks: bool
 ) -> optax.GradientTransformationExtraArgs:
     check_transformation("inner", inner)
     check_flag("forward_extra_args", forwards, "whether should_transform_fn gets the extra args")
@@ -134,6 +113,7 @@ def _conditionally(
         check_function(decide, "should_transform_fn")
     else:
         check_callback("should_transform_fn", decide, "step", "bool")
+    state_type = optax.ConditionallyMaskState if masks else optax.ConditionallyTransformState
     init, inner_update = optax.with_extra_args_support(inner)
 
     def update(
@@ -150,13 +130,6 @@ def _conditionally(
     return optax.GradientTransformationExtraArgs(
         lambda params: state_type(inner_state=init(params), step=jnp.zeros((), jnp.int32)), update
     )
-
-
-def _check_patience(most_errors: int | None) -> None:
-    if most_errors is not None:
-        check_number("max_consecutive_errors", most_errors)
-        if not numerics.is_traced(most_errors) and most_errors < 0:
-            warn(f"max_consecutive_errors={most_errors} refuses nothing. For no limit, pass None.")
 
 
 def _as_flag(answer: Any) -> jax.Array:
@@ -193,7 +166,7 @@ def _guarded(
     accept = jax.jit(lambda: inner_update(updates, state, params, **extra_args))
     types = jax.eval_shape(accept)
 
-    def refuse() -> Any:
+    def skip() -> Any:
         # A step may widen its updates or its state, and both branches must agree.
         passed = jax.tree.map(jnp.zeros_like, updates) if masks else updates
         return jax.tree.map(
@@ -202,4 +175,4 @@ def _guarded(
             types,
         )
 
-    return jax.lax.cond(accepts, accept, refuse)
+    return jax.lax.cond(accepts, accept, skip)

@@ -1,6 +1,5 @@
 """`Normalize`: a running offset and scale for observations, returns or advantages."""
 
-import math
 import numbers
 from collections.abc import Hashable, Sequence
 
@@ -8,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.arguments.checks import check_array, check_flag, check_integers, check_number
+from cellax.arguments.checks import check_array, check_flag
+from cellax.arguments.training import check_normalize
 from cellax.base.messages import shown
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
-from cellax.train.statistics import Batch
+from cellax.train.statistics import BatchStatistics
 from cellax.transforms.jit.jit import jit
 from cellax.trees.module import Module
 
@@ -58,26 +58,8 @@ class Normalize(Module):
         debias: bool = True,
         axis_name: Hashable = None,
     ) -> None:
-        check_integers("shape", shape, "an integer or a tuple of integers", numbers.Integral)
-        check_number("limit", limit)
-        check_number("perclo", perclo)
-        check_number("perchi", perchi)
+        check_normalize(impl, list(_AVERAGES), shape, rate, limit, perclo, perchi)
         check_flag("debias", debias, "whether to correct for the start at 0")
-        if not isinstance(impl, str) or impl not in _AVERAGES:
-            raise ValueError(f"impl must be one of {list(_AVERAGES)}, not {impl!r}.")
-        if rate is None and impl == "perc":
-            raise ValueError(
-                "Percentiles of batches do not add up to those of all entries, so 'perc' needs a "
-                "rate."
-            )
-        if rate is not None and not (isinstance(rate, numbers.Real) and 0 < rate <= 1):
-            raise ValueError(f"rate must be None, or above 0 and at most 1, not {rate!r}.")
-        if not 0 <= perclo <= perchi <= 100:
-            raise ValueError(
-                f"0 <= perclo <= perchi <= 100 must hold, but they are {perclo} and {perchi}."
-            )
-        if not 0 <= limit < math.inf:
-            raise ValueError(f"limit must be finite and not negative, not {limit!r}.")
         self._impl, self._limit, self._debias = impl, float(limit), debias
         self._rate = None if rate is None else float(rate)
         self._percents = (float(perclo), float(perchi))
@@ -90,16 +72,16 @@ class Normalize(Module):
                 setattr(self, name, State(jnp.zeros(self._shape, self._dtype)))
             # The average of the constant 1 or, with no rate, the number of entries seen.
             self.weight = State(jnp.zeros(self._shape, self._dtype))
-            # What rounding has cut from those three, so that small steps still add up.
+            # The rounding errors of those three cells, kept so that small steps still add up.
             self.rounding = State(jnp.zeros((3, *self._shape), self._dtype))
 
     def __call__(self, x: ArrayLike, update: bool | jax.Array) -> tuple[jax.Array, jax.Array]:
         """Updates with `x` if asked, and returns `stats()`."""
-        if not isinstance(update, jax.Array):
-            check_flag("update", update, "whether to take in x")
         if isinstance(update, jax.Array):
             self.update(x, mask=update)
-        elif update:
+            return self.stats()
+        check_flag("update", update, "whether to take in x")
+        if update:
             self.update(x)
         return self.stats()
 
@@ -147,14 +129,15 @@ class Normalize(Module):
     @jit
     def _take_in(self, x: jax.Array, mask: jax.Array) -> None:
         x = jax.lax.stop_gradient(x).astype(self._dtype)
-        batch = Batch(x, mask & jnp.isfinite(x), _batch_axes(x, self._shape), self._axis_name)
-        count = batch.count
+        valid = mask & jnp.isfinite(x)
+        batch = BatchStatistics(x, valid, _batch_axes(x, self._shape), self._axis_name)
         cells = [*(getattr(self, name) for name in _AVERAGES[self._impl]), self.weight]
         old, rounding = jnp.stack([cell[...] for cell in cells]), self.rounding[...]
         first, _, weight = old
 
+        # `gain` is what the batch adds to the weight, and `share` its part in the new averages.
         if self._rate is None:
-            gain = count.astype(self._dtype)
+            gain = batch.count.astype(self._dtype)
             share = gain / jnp.maximum(weight + gain, 1)
         else:
             gain = self._rate * (1 - weight - rounding[2])
@@ -173,16 +156,15 @@ class Normalize(Module):
         share = share[None]
         step = jnp.concatenate([share * (targets - old[:2] - rounding[:2]), gain[None]]) + rounding
         new = old + step
-        cut = step - (new - old)
-        # A step that replaces most of a large average would cancel against it.
-        new = new.at[:2].set(
-            jnp.where(share > 0.5, (1 - share) * old[:2] + share * targets, new[:2])
-        )
-        cut = cut.at[:2].set(jnp.where(share > 0.5, 0, cut[:2]))
-        lands = ((count > 0) & jnp.isfinite(new).all(axis=0))[None]
-        for cell, value in zip(cells, jnp.where(lands, new, old), strict=True):
+        error = step - (new - old)
+        # Where a batch outweighs a large old average, `old + step` would lose the batch's digits.
+        outweighs, mixed = share > 0.5, (1 - share) * old[:2] + share * targets
+        new = new.at[:2].set(jnp.where(outweighs, mixed, new[:2]))
+        error = error.at[:2].set(jnp.where(outweighs, 0, error[:2]))
+        is_accepted = ((batch.count > 0) & jnp.isfinite(new).all(axis=0))[None]
+        for cell, value in zip(cells, jnp.where(is_accepted, new, old), strict=True):
             cell[...] = value
-        self.rounding[...] = jnp.where(lands, cut, rounding)
+        self.rounding[...] = jnp.where(is_accepted, error, rounding)
 
     def _checked(self, x: ArrayLike) -> jax.Array:
         check_array("x", x)
@@ -196,10 +178,8 @@ class Normalize(Module):
 
     def _aligned(self, x: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
         x = self._checked(x)
-        offset, scale = (
-            jnp.expand_dims(stat, _batch_axes(x, self._shape)) for stat in self.stats()
-        )
-        return x, offset, scale
+        (offset, scale), axes = self.stats(), _batch_axes(x, self._shape)
+        return x, jnp.expand_dims(offset, axes), jnp.expand_dims(scale, axes)
 
 
 def _batch_axes(x: jax.Array, shape: tuple[int, ...]) -> tuple[int, ...]:

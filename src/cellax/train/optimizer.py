@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cellax.arguments.checks import check_count, check_flag, check_function, check_transformation
+from cellax.arguments.checks import check_count, check_flag, check_function
+from cellax.arguments.training import check_transformation
 from cellax.base import numerics
 from cellax.base.numerics import widened
 from cellax.base.types import Args, Kwargs, PyTree
@@ -23,7 +24,7 @@ from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
 from cellax.train.loss_scale import LossScale
 from cellax.train.metric import Metric
-from cellax.train.unstacking import apart, layout_of, together
+from cellax.train.unstacking import layout_of, restacked, unstacked
 from cellax.transforms.atomic.atomic import atomic
 from cellax.transforms.autodiff.grad import of_params, trainable
 from cellax.trees.frozen import thaw
@@ -76,7 +77,7 @@ class Optimizer(Module):
         self._init = _Initializer(tx.init)
         self._update = optax.with_extra_args_support(tx).update
         self._layout = layout_of(self._params) if unstack else {}
-        state = tx.init(apart(read(self._params), self._layout))
+        state = tx.init(unstacked(read(self._params), self._layout))
         slots = [_slot(value, param) for value, param in self._with_params(state)]
         self.state = jax.tree.unflatten(jax.tree.structure(state), slots)
         first = next(iter(self._params.values()))
@@ -86,7 +87,7 @@ class Optimizer(Module):
             self.update_norm = Metric._beside(first, rollback=True)
 
     def _with_params(self, state: optax.OptState) -> list[tuple[Any, Cell]]:
-        """Each leaf with the parameter that it is for. Counters go with the first."""
+        """Pairs each leaf of `state` with its parameter. A counter gets the first parameter."""
         members = {
             name: self._params[path] for path, (_, names) in self._layout.items() for name in names
         }
@@ -122,7 +123,7 @@ class Optimizer(Module):
         run_compiled(self._reset)
 
     def _reset(self) -> None:
-        fresh = jax.tree.leaves(self._init(apart(read(self._params), self._layout)))
+        fresh = jax.tree.leaves(self._init(unstacked(read(self._params), self._layout)))
         slots = jax.tree.leaves_with_path(self.state, is_opaque)
         for (keys, slot), value in zip(slots, fresh, strict=True):
             if jax.tree_util.GetAttrKey("hyperparams") not in keys:
@@ -171,18 +172,18 @@ class Optimizer(Module):
             )
         if self.loss_scale is not None:
             flat_grads = [(widened(g) / scale).astype(g.dtype) for g in flat_grads]
-        # For a complex parameter, the way down is the conjugate of JAX's gradient.
+        # For a complex parameter, descent needs the conjugate of JAX's gradient.
         grads = {
             path: jnp.conj(g) if jnp.iscomplexobj(g) else g
             for path, g in zip(self._params, flat_grads, strict=True)
         }
 
         def value_fn(members: dict[str, jax.Array]) -> jax.Array:
-            params = together(members, self._layout)
+            params = restacked(members, self._layout)
             return loss_at([params[path] for path in self._params])
 
         value = out[0] if has_aux else out
-        self._apply(grads, value=value, grad=apart(grads, self._layout), value_fn=value_fn)
+        self._apply(grads, value=value, grad=unstacked(grads, self._layout), value_fn=value_fn)
         return out
 
     def _apply(self, grads: dict[str, jax.Array], /, **extra_args: Any) -> None:
@@ -196,24 +197,24 @@ class Optimizer(Module):
             self.loss_scale.adjust(fits, list(grads.values()))
 
     def _step(self, grads: dict[str, jax.Array], extra_args: dict[str, Any]) -> None:
-        params, grads = apart(read(self._params), self._layout), apart(grads, self._layout)
+        params, grads = unstacked(read(self._params), self._layout), unstacked(grads, self._layout)
         slots, structure = jax.tree.flatten(thaw(self.state), is_opaque)
-        old = [_as_following(param, slot.get()) for slot, param in self._with_params(self.state)]
+        old = [_like_param(param, slot.get()) for slot, param in self._with_params(self.state)]
         updates, state = self._update(
             grads, jax.tree.unflatten(structure, old), params, **extra_args
         )
         if self.update_norm is not None:
             self.update_norm.add(_norm(updates))
-        params = together(optax.apply_updates(params, updates), self._layout)
+        params = restacked(optax.apply_updates(params, updates), self._layout)
         new = jax.tree.leaves(state)
         if len(new) == len(slots):  # Else `write` says what differs.
-            state = jax.tree.unflatten(jax.tree.structure(state), map(_as_stored, slots, new))
+            state = jax.tree.unflatten(jax.tree.structure(state), map(_like_slot, slots, new))
         write((self._params, self.state), (params, state))
 
 
 class _Initializer:
-    """`tx.init`, which holds the first values of injected settings. The members of a Stack may
-    differ in those, and `reset` keeps them, so any two of these count as alike."""
+    """`tx.init`, as an object that equals any other. It holds the first injected hyperparameters,
+    in which the members of a Stack may differ. That does no harm, since `reset` skips those."""
 
     def __init__(self, init: optax.TransformInitFn) -> None:
         self.init = init
@@ -235,16 +236,16 @@ def _norm(tree: PyTree) -> jax.Array:
     return optax.tree.norm(jax.tree.map(widened, tree))
 
 
-def _as_following(param: Cell, value: jax.Array) -> jax.Array:
-    """A slot that `shard(slots=)` has placed apart comes to its parameter for the update."""
+def _like_param(param: Cell, value: jax.Array) -> jax.Array:
+    """For the update, a slot with its own sharding from `shard(slots=)` takes its parameter's."""
     if value.shape == param.shape:
         return like(param, value)
     given = jax.typeof(value)
-    is_apart = any(given.sharding.spec) and not any(type_of(param).sharding.spec)
-    return jax.sharding.reshard(value, given.sharding.update(spec=jax.P())) if is_apart else value
+    is_split = any(given.sharding.spec) and not any(type_of(param).sharding.spec)
+    return jax.sharding.reshard(value, given.sharding.update(spec=jax.P())) if is_split else value
 
 
-def _as_stored(slot: Cell, value: ArrayLike) -> ArrayLike:
+def _like_slot(slot: Cell, value: ArrayLike) -> ArrayLike:
     return like(slot, value) if isinstance(value, jax.Array) else value
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 
-class Batch:
-    """The `valid` entries of `x` along `axes` and along a named axis. Results are per feature,
-    and mean nothing for a feature whose `count` is 0."""
+class BatchStatistics:
+    """Statistics of the `valid` entries of `x`, over `axes` and a named axis. Results are per
+    feature, and mean nothing for a feature whose `count` is 0."""
 
     def __init__(
         self, x: jax.Array, valid: jax.Array, axes: tuple[int, ...], axis_name: Hashable
@@ -25,7 +25,7 @@ class Batch:
         return jnp.expand_dims(per_feature, self.axes)
 
     def moments(self) -> tuple[jax.Array, jax.Array]:
-        """The mean and the variance. The second pass mends the rounding of the first."""
+        """The mean and the variance. A second pass corrects the rounding of the first."""
 
         def average(values: jax.Array) -> jax.Array:
             count = jnp.maximum(self.count, 1).astype(values.dtype)
@@ -37,41 +37,39 @@ class Batch:
         return rough + error, jnp.maximum(average(centred * centred) - error * error, 0)
 
     def percentiles(self, percents: Sequence[float]) -> list[jax.Array]:
-        """As NumPy's, but with no sort: a search over bit patterns, one counting pass a bit."""
+        """As in NumPy, but with no sort: it finds each bit of a result by counting entries."""
         dtype, bits = self.x.dtype, 8 * self.x.dtype.itemsize
         top = jnp.asarray(2**bits - 1, f"uint{bits}")
         codes = jnp.where(self.valid, _encode(self.x), top)
-        positions = [_position(self.count, percent, dtype) for percent in percents]
+        ranks, fractions = zip(*(_position(self.count, p, dtype) for p in percents), strict=True)
 
-        def settle(code: jax.Array, bit: jax.Array, rank: jax.Array) -> jax.Array:
+        def decide_bit(code: jax.Array, bit: jax.Array, rank: jax.Array) -> jax.Array:
             below = self._total(codes < self._per_entry(code | bit))
             return jnp.where(below <= rank, code | bit, code)
 
-        def settle_all(found: list[jax.Array], bit: jax.Array) -> tuple[list[jax.Array], None]:
-            return [
-                settle(c, bit, rank) for c, (rank, _) in zip(found, positions, strict=True)
-            ], None
+        def decide_bits(found: list[jax.Array], bit: jax.Array) -> tuple[list[jax.Array], None]:
+            return [decide_bit(c, bit, rank) for c, rank in zip(found, ranks, strict=True)], None
 
         zeros = [jnp.zeros_like(self.count, top.dtype)] * len(percents)
-        found, _ = lax.scan(settle_all, zeros, 1 << jnp.arange(bits, dtype=top.dtype), reverse=True)
+        each_bit = 1 << jnp.arange(bits, dtype=top.dtype)
+        found, _ = lax.scan(decide_bits, zeros, each_bit, reverse=True)
 
         results = []
-        for code, (rank, fraction) in zip(found, positions, strict=True):
+        for code, rank, fraction in zip(found, ranks, fractions, strict=True):
             above = codes > self._per_entry(code)
             following = jnp.min(jnp.where(above, codes, top), self.axes, initial=top)
             if self.axis_name is not None:
                 following = lax.pmin(following, self.axis_name)
-            has_no_other = (self._total(~above) > rank + 1) | (rank + 1 >= self.count)
+            next_is_same = (self._total(~above) > rank + 1) | (rank + 1 >= self.count)
             low = _decode(code, dtype)
-            results.append(
-                low + fraction * (jnp.where(has_no_other, low, _decode(following, dtype)) - low)
-            )
+            high = jnp.where(next_is_same, low, _decode(following, dtype))
+            results.append(low + fraction * (high - low))
         return results
 
 
 def _position(count: jax.Array, percent: float, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
     """The whole and the fractional part of `(count - 1) * percent / 100`."""
-    # Hundreds apart, for float32 has too few digits for a large count and its fraction.
+    # Split off the hundreds, since float32 has too few digits for a large count and its fraction.
     hundreds, rest = jnp.divmod(jnp.maximum(count - 1, 0), 100)
     whole, part = divmod(percent, 1)
     small = hundreds.astype(dtype) * part + rest.astype(dtype) * percent / 100
@@ -80,7 +78,7 @@ def _position(count: jax.Array, percent: float, dtype: jnp.dtype) -> tuple[jax.A
 
 
 def _encode(x: jax.Array) -> jax.Array:
-    """Unsigned integers in the order of the floats."""
+    """Maps floats to unsigned integers that sort in the same order."""
     bits = 8 * x.dtype.itemsize
     raw = lax.bitcast_convert_type(x, f"uint{bits}")
     sign = jnp.asarray(2 ** (bits - 1), raw.dtype)

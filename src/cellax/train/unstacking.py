@@ -1,10 +1,10 @@
 """Shows an optimiser the members of a stack apart, under the paths that a list would have."""
 
-import itertools
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cellax.core.kinds import Param
 from cellax.core.protocol import stack_depths
@@ -19,12 +19,12 @@ def layout_of(params: Mapping[str, Param]) -> Layout:
     for path, param in params.items():
         lengths = param.shape[: len(stack_depths(param, path))]
         if lengths and all(lengths):
-            indices = itertools.product(*map(range, lengths))
+            indices = np.ndindex(lengths)
             layout[path] = (lengths, tuple(member_path(param, path, index) for index in indices))
     return layout
 
 
-def apart(values: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
+def unstacked(values: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
     members: dict[str, jax.Array] = {}
     for path, value in values.items():
         if path in layout:
@@ -36,7 +36,7 @@ def apart(values: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Arra
     return members
 
 
-def together(members: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
+def restacked(members: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
     values = dict(members)
     for path, (lengths, paths) in layout.items():
         rows = jnp.stack([values.pop(member) for member in paths])

@@ -1,5 +1,6 @@
 """Caches whose keys tell apart whatever would give another trace."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable
@@ -11,26 +12,22 @@ from cellax.base.types import Args, Kwargs
 from cellax.private_jax.internals import trace_settings
 from cellax.util._keys import typed_key
 
-_HASHABLE = "hashable, such as a number or a tuple"
+
+@dataclasses.dataclass(frozen=True)
+class _KeyedArguments:
+    key: Hashable
+    args: Args = dataclasses.field(compare=False)  # Held, so that no `id` in the key is reused.
+    kwargs: Kwargs = dataclasses.field(compare=False)
 
 
-class _Call:
-    """The arguments of a call, which compare by a key."""
-
-    def __init__(self, args: Args, kwargs: Kwargs) -> None:
-        self.args, self.kwargs = args, kwargs  # Held, so that no `id` in the key is used again.
-        try:
-            self.key = typed_key((args, tuple(sorted(kwargs.items()))), []), trace_settings()
-        except TypeError:
-            for name, value in (*enumerate(args), *kwargs.items()):
-                check_hashable(f"Argument {name} of a cached function", value, _HASHABLE)
-            raise
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: Any) -> bool:
-        return self.key == other.key
+def _keyed(args: Args, kwargs: Kwargs) -> _KeyedArguments:
+    try:
+        key = typed_key((args, tuple(sorted(kwargs.items()))), [])
+    except TypeError:
+        for name, value in (*enumerate(args), *kwargs.items()):
+            check_hashable(f"Argument {name} of a cached function", value)
+        raise
+    return _KeyedArguments((key, trace_settings()), args, kwargs)
 
 
 def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
@@ -47,7 +44,7 @@ def cache(max_size: int | None = 4096) -> Callable[[Callable[..., Any]], Any]:
     def decorate(f: Callable[..., Any]) -> Any:
         check_function(f, "f")
         cached = functools.lru_cache(max_size)(lambda call: f(*call.args, **call.kwargs))
-        wrapper: Any = functools.wraps(f)(lambda *args, **kwargs: cached(_Call(args, kwargs)))
+        wrapper: Any = functools.wraps(f)(lambda *args, **kwargs: cached(_keyed(args, kwargs)))
         wrapper.cache_clear, wrapper.cache_info = cached.cache_clear, cached.cache_info
         return wrapper
 
@@ -81,7 +78,7 @@ class HashableFunction:
         try:
             self._key = _function_key(f), typed_key(closure, [])
         except TypeError:
-            check_hashable("closure", closure, _HASHABLE)
+            check_hashable("closure", closure)
             raise
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,11 +114,8 @@ def _function_key(f: Any) -> Hashable:
     if isinstance(f, functools.partial):
         return _function_key(f.func), _arguments_key(f.args, f.keywords)
     if isinstance(f := as_written(f), types.FunctionType):
-        return (
-            f.__code__,
-            id(f.__globals__),
-            _arguments_key(f.__defaults__ or (), f.__kwdefaults__ or {}),
-        )
+        defaults = _arguments_key(f.__defaults__ or (), f.__kwdefaults__ or {})
+        return f.__code__, id(f.__globals__), defaults
     return typed_key(f, [])
 
 
@@ -129,7 +123,7 @@ def _arguments_key(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     def key(value: Any) -> Hashable:
         try:
             return typed_key(value, [])
-        except TypeError:  # A list or an array counts as itself alone.
+        except TypeError:  # A list or an array is compared by identity.
             return id(value)
 
     return tuple(map(key, args)), tuple((name, key(keywords[name])) for name in sorted(keywords))

@@ -1,4 +1,4 @@
-"""Orders: of a graph's nodes, and of a set's items."""
+"""A topological sort, and a set that keeps its order."""
 
 from collections.abc import Hashable, Iterable, Iterator, MutableSet
 from typing import Any, TypeVar
@@ -22,21 +22,21 @@ def toposort(end_nodes: Iterable[Any]) -> list[Any]:
     check_iterable("end_nodes", end_nodes, "a list of nodes")
     ordered: dict[int, Any] = {}
     # The nodes being visited, outermost first. No recursion, so a chain may be of any length.
-    trail: dict[int, Any] = {}
+    visiting: dict[int, Any] = {}
     pending: list[Iterator[Any]] = [iter(end_nodes)]
     while pending:
         node = next(pending[-1], _DONE)
         if node is _DONE:
             pending.pop()
-            if trail:
-                ordered.update([trail.popitem()])
-        elif id(node) in trail:
-            cycle = [*list(trail.values())[list(trail).index(id(node)) :], node]
+            if visiting:
+                ordered.update([visiting.popitem()])
+        elif id(node) in visiting:
+            cycle = [*list(visiting.values())[list(visiting).index(id(node)) :], node]
             raise ValueError(f"The graph has a cycle: {' -> '.join(map(repr, cycle))}.")
         elif id(node) not in ordered:
             if not hasattr(node, "parents"):
                 refuse("Each node that end_nodes reach", node, "an object with .parents")
-            trail[id(node)] = node
+            visiting[id(node)] = node
             pending.append(iter(node.parents))
     return list(ordered.values())
 
@@ -53,11 +53,11 @@ class OrderedSet(MutableSet[T]):
         self._items = dict.fromkeys(items)
 
     def add(self, value: T) -> None:
-        check_hashable("value", value, "hashable, such as a number or a tuple")
+        check_hashable("value", value)
         self._items[value] = None
 
     def discard(self, value: T) -> None:
-        check_hashable("value", value, "hashable, such as a number or a tuple")
+        check_hashable("value", value)
         self._items.pop(value, None)
 
     def update(self, items: Iterable[T]) -> None:

@@ -1,4 +1,4 @@
-"""The first values of lazy cells: programs for them, which run only as far as a use needs."""
+"""Computes a lazy cell's first value when it is needed, from a pruned trace of its factory."""
 
 import contextlib
 import dataclasses
@@ -23,16 +23,17 @@ from cellax.private_jax import internals
 from cellax.program.discharge import discharge
 from cellax.program.trace import Program
 
-_SMALL = 1024  # Entries. To look at a counter or draw a key should not draw all the weights.
+# Cells of up to so many entries are filled apart, so that reading a key initialises no weights.
+_SMALL = 1024
 
 
 class Recipe:
-    """A program with no refs in it. Its results are its outputs, then the state that it writes."""
+    """A traced program that keeps no cell alive. It returns its outputs, then the written state."""
 
     def __init__(self, program: Program, mesh: jax.sharding.Mesh | None) -> None:
         self._jaxpr, self._written, self._mesh = program.jaxpr, program.written, mesh
-        self._consts, self._x64 = list(map(_own_copy, program.consts)), jax.enable_x64.value
-        self._state_count = len(program.refs)
+        self._consts = list(map(_own_copy, program.consts))
+        self._state_count, self._x64 = len(program.refs), jax.enable_x64.value
 
     @functools.cached_property
     def _pure(self) -> ClosedJaxpr:
@@ -48,9 +49,9 @@ class Recipe:
         return [i for i in self._pruned(wanted)[1] if i < self._state_count]
 
     def compute(
-        self, wanted: Sequence[int], state: Callable[[int], jax.Array], places: Sequence[Sharding]
+        self, wanted: Sequence[int], state: Callable[[int], jax.Array], shardings: list[Sharding]
     ) -> list[jax.Array]:
-        """The results with these rising numbers. `state(i)` is asked only for what they need."""
+        """The results at the sorted indices `wanted`. It calls `state(i)` only if they need it."""
         if not wanted:
             return []
         jaxpr, used = self._pruned(wanted)
@@ -62,15 +63,15 @@ class Recipe:
             return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
         with self._settings():
-            if all(place.num_devices == 1 for place in places):
+            if all(sharding.num_devices == 1 for sharding in shardings):
                 # One operation at a time, like the factory: nothing large to compile.
                 return first_values(inputs)
-            # On automatic axes, XLA works out from the results how to split all that leads to them.
+            # On automatic axes, XLA infers the intermediate shardings from those of the results.
             if self._mesh is None:
-                places = [placement.automatic(place) for place in places]
-                everywhere = placement.everywhere(places[0])
+                shardings = [placement.automatic(sharding) for sharding in shardings]
+                everywhere = placement.everywhere(shardings[0])
                 inputs = [placement.put(x, everywhere) for x in inputs]
-            return jax.jit(first_values, out_shardings=list(places))(inputs)
+            return jax.jit(first_values, out_shardings=shardings)(inputs)
 
     def _pruned(self, wanted: Sequence[int]) -> tuple[Jaxpr, list[int]]:
         chosen = set(wanted)
@@ -92,8 +93,8 @@ def _own_copy(const: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(eq=False)
-class _Restart:
-    """How an optimiser or a slow copy is made from its parameters as they are."""
+class _Reinitializer:
+    """Makes an optimiser's state or a slow copy anew from `sources`, after those were loaded."""
 
     recipe: Recipe
     state: list[weakref.ref[Cell]]
@@ -102,27 +103,27 @@ class _Restart:
 
 
 class FirstValues:
-    """The origin of the cells that one factory made. It keeps none of them alive."""
+    """Fills the cells that one factory made, when they are first used. It keeps none alive."""
 
     def __init__(self, recipe: Recipe, cells: Sequence[Cell], outer: dict[int, jax.Array]) -> None:
-        """`cells` get the recipe's first results, which need the `outer` state as it was."""
+        """`cells` get the first results. `outer` has the values that the factory read, by index."""
         self._recipe, self._outer = recipe, outer
-        self._numbers = weakref.WeakKeyDictionary({cell: i for i, cell in enumerate(cells)})
-        self._made_by = weakref.WeakKeyDictionary[Cell, _Restart]()
-        self._followers = weakref.WeakKeyDictionary[Cell, list[_Restart]]()
-        self._given = weakref.WeakSet[Cell]()  # Those whose value is not the factory's.
+        self._indices = weakref.WeakKeyDictionary({cell: i for i, cell in enumerate(cells)})
+        self._made_by = weakref.WeakKeyDictionary[Cell, _Reinitializer]()
+        self._followers = weakref.WeakKeyDictionary[Cell, list[_Reinitializer]]()
+        self._overwritten = weakref.WeakSet[Cell]()  # Those whose value is not the factory's.
         self._lock = threading.RLock()
 
-    def add_restart(
+    def add_reinitializer(
         self, program: Program, sources: Sequence[Cell], mesh: jax.sharding.Mesh | None
     ) -> None:
         state = [cell for ref in program.refs if (cell := cell_of(ref)) is not None]
         written = [state[i] for i in program.written]
         parts = (list(map(weakref.ref, cells)) for cells in (state, written, sources))
-        restart = _Restart(Recipe(program, mesh), *parts)
-        self._made_by.update(dict.fromkeys(written, restart))
+        reinit = _Reinitializer(Recipe(program, mesh), *parts)
+        self._made_by.update(dict.fromkeys(written, reinit))
         for source in dict.fromkeys(sources):
-            self._followers.setdefault(source, []).append(restart)
+            self._followers.setdefault(source, []).append(reinit)
 
     def fill(self, targets: list[jax.Ref]) -> None:
         with self._filling():
@@ -131,13 +132,13 @@ class FirstValues:
     def before_write(self, ref: jax.Ref, *, is_loading: bool) -> None:
         if (cell := cell_of(ref)) not in self._followers or cell is None:
             return
+        # Optimiser state and slow copies start from a loaded value, but before any other write.
         if is_loading or pending.is_pending(ref):
-            self._given.add(cell)
+            self._overwritten.add(cell)
             return
         with self._filling():
-            self._fill(
-                [c for restart in self._followers.get(cell, ()) for c in _alive(restart.written)]
-            )
+            reinits = self._followers.get(cell, ())
+            self._fill([c for each in reinits for c in _alive(each.written)])
             self._followers.pop(cell, None)
 
     @contextlib.contextmanager
@@ -146,47 +147,47 @@ class FirstValues:
             yield
 
     def _fill(self, cells: Sequence[Cell]) -> None:
-        # Like cells come together, since each pass goes through the whole program.
-        groups = {self._group_of(cell) for cell in _lacking(cells)}
-        for restart in groups - {True, False}:
-            self._restart(restart)
-        wanted = [cell for cell in _lacking(list(self._numbers)) if self._group_of(cell) in groups]
+        # Each pass goes through the whole program, so it fills a whole group: the cells of one
+        # reinitializer, all the small cells, or all the large ones.
+        groups = {self._group_of(cell) for cell in _still_pending(cells)}
+        for reinit in groups - {"small", "large"}:
+            self._reinitialize(reinit)
+        wanted = [c for c in _still_pending(list(self._indices)) if self._group_of(c) in groups]
         _adopt(wanted, self._from_factory(wanted))
 
     def _group_of(self, cell: Cell) -> Any:
-        return self._made_by.get(cell) or cell.size > _SMALL
+        return self._made_by.get(cell) or ("large" if cell.size > _SMALL else "small")
 
     def _from_factory(self, cells: Sequence[Cell]) -> list[jax.Array]:
-        numbers, places = [self._numbers[c] for c in cells], [ref_of(c).sharding for c in cells]
-        return self._recipe.compute(numbers, self._outer.__getitem__, places)
+        indices, shardings = [self._indices[c] for c in cells], [ref_of(c).sharding for c in cells]
+        return self._recipe.compute(indices, self._outer.__getitem__, shardings)
 
     def _has_changed(self, cell: Cell) -> bool:
         sources = _alive(self._made_by[cell].sources) if cell in self._made_by else []
-        return cell in self._given or any(map(self._has_changed, sources))
+        return cell in self._overwritten or any(map(self._has_changed, sources))
 
-    def _restart(self, restart: _Restart) -> None:
-        state, written = _alive(restart.state), _alive(restart.written)
-        if len(state) < len(restart.state) or not any(
-            map(self._has_changed, _alive(restart.sources))
-        ):
+    def _reinitialize(self, reinit: _Reinitializer) -> None:
+        state, written = _alive(reinit.state), _alive(reinit.written)
+        is_stale = any(map(self._has_changed, _alive(reinit.sources)))
+        if len(state) < len(reinit.state) or not is_stale:
             return
-        lacking = set(_lacking(written))
-        wanted = [i for i, cell in enumerate(written) if cell in lacking]
+        unfilled = set(_still_pending(written))
+        wanted = [i for i, cell in enumerate(written) if cell in unfilled]
 
         def value(i: int) -> jax.Array:
-            if state[i] in lacking:
+            if state[i] in unfilled:
                 return self._from_factory([state[i]])[0]
             return refs.load(ref_of(state[i]))
 
         cells = [written[i] for i in wanted]
-        _adopt(cells, restart.recipe.compute(wanted, value, [ref_of(c).sharding for c in cells]))
+        _adopt(cells, reinit.recipe.compute(wanted, value, [ref_of(c).sharding for c in cells]))
 
 
 def _alive(cells: Sequence[weakref.ref[Cell]]) -> list[Cell]:
     return [cell for held in cells if (cell := held()) is not None and is_valid(cell)]
 
 
-def _lacking(cells: Sequence[Cell]) -> list[Cell]:
+def _still_pending(cells: Sequence[Cell]) -> list[Cell]:
     return [cell for cell in cells if is_valid(cell) and pending.is_pending(ref_of(cell))]
 
 

@@ -87,14 +87,13 @@ def _build(
 
     types = dict(zip(made, program.output_types, strict=False))
     if rule is None:
-        places = default_shardings(
-            tree, {cell: _by_default(aval, mesh) for cell, aval in types.items()}
-        )
+        defaults = {cell: _by_default(aval, mesh) for cell, aval in types.items()}
+        shardings = default_shardings(tree, defaults)
     else:
-        places = plan(tree, rule, slots)
-    everywhere = placement.everywhere(next(iter(places.values())))
+        shardings = plan(tree, rule, slots)
+    everywhere = placement.everywhere(next(iter(shardings.values())))
 
-    # Plain arrays, and what the factory does to cells that existed before, cannot wait.
+    # Compute now what cannot be lazy: plain arrays, and writes to cells that existed before.
     recipe = Recipe(program, None if rule else mesh)
     outer = [behind_placeholder(ref) for ref in program.refs]
     now = range(len(made), len(made) + len(plain) + len(program.written))
@@ -107,12 +106,12 @@ def _build(
     refs.store_all([outer[i] for i in program.written], results[len(plain) :])
 
     for cell, aval in types.items():
-        leave_pending(cell, aval, places.get(cell, everywhere), origin)
+        leave_pending(cell, aval, shardings.get(cell, everywhere), origin)
     if rule is not None:
-        move(places)
-    for restart, sources in _restarts(tree) if action == "lazy" else ():
+        move(shardings)
+    for reinit, sources in _reinitializers(tree) if action == "lazy" else ():
         if sources := [cell for cell in sources if cell in types]:
-            origin.add_restart(trace(restart, []), sources, mesh)
+            origin.add_reinitializer(trace(reinit, []), sources, mesh)
     return tree
 
 
@@ -134,7 +133,7 @@ def _trace(
             invalidate(cell, f"is being made by {action}, and has no value yet")
         return [*values, *plain]
 
-    # We keep the tracers of plain arrays on purpose, to find their places afterwards.
+    # We keep the tracers of plain arrays on purpose, to find them in the tree afterwards.
     other_mesh = scope.on_another_mesh() if on_own_mesh else contextlib.nullcontext()
     with other_mesh, jax.check_tracer_leaks(False):
         return trace(build, [], name=name_of(factory)), trees[0], made, plain
@@ -157,18 +156,18 @@ def _with_arrays(tree: T, arrays: Mapping[int, jax.Array], action: str) -> T:
     return tree
 
 
-def _restarts(tree: PyTree) -> Iterator[tuple[Callable[..., None], list[Cell]]]:
-    """For each optimiser and slow copy: a function that makes its state anew, and from what."""
+def _reinitializers(tree: PyTree) -> Iterator[tuple[Callable[..., None], list[Cell]]]:
+    """For each optimiser and slow copy: a function that resets its state, and its parameters."""
     modules = {id(n): n for _, n, _ in paths.walk(tree) if isinstance(n, Composite)}.values()
     stacks = [(s, set(map(id, s._per_member()))) for s in modules if isinstance(s, Stack)]
     for module in modules:
         if followers := module._cx_followers():
-            restart, whole = _restart, module
+            reinit, whole = _reinitialize, module
             for stack, stacked in reversed(stacks):
                 if id(followers[0][0]) in stacked:
-                    restart, whole = vmap(restart), stack._part(whole)
-            yield lambda *_, f=restart, x=whole: f(x), module._cx_sources()
+                    reinit, whole = vmap(reinit), stack._part(whole)
+            yield lambda *_, f=reinit, x=whole: f(x), module._cx_sources()
 
 
-def _restart(module: Composite) -> None:
+def _reinitialize(module: Composite) -> None:
     module._cx_reinitialize()
