@@ -108,8 +108,6 @@ def _holds_numbers(array: _Array) -> bool:
 
 
 def _described(summaries: dict[str, Summary]) -> str:
-    types = (
-        f"'{name}': {summary.encoding.value_dtype}{list(summary.encoding.value_shape)}"
-        for name, summary in sorted(summaries.items())
-    )
+    encodings = sorted((name, summary.encoding) for name, summary in summaries.items())
+    types = (f"'{name}': {e.value_dtype}{list(e.value_shape)}" for name, e in encodings)
     return "{" + ", ".join(types) + "}"

@@ -26,7 +26,7 @@ def misfits(found: dict[str, Cell], sources: dict[str, list[Source]], cast: bool
         if part.encoding.value_dtype != found[path].dtype
     ]
     for path, name in _out_of_range(found, narrowed).items():
-        problems[path] = f"'{name}' holds values out of range, {_but(path, found[path])}"
+        problems[path] = f"'{name}' holds values out of range, {_but_cell_is(path, found[path])}"
     return {path: problem for path, problem in problems.items() if problem}
 
 
@@ -73,7 +73,7 @@ def _wrong_type(path: str, cell: Cell, sources: list[Source], cast: bool) -> str
             if problem := part.encoding.problem:
                 return f"'{part.name}' {problem}"
             if problem := _difference(part, source, cell, cast):
-                return f"'{part.name}' {problem}, {_but(path, cell)}"
+                return f"'{part.name}' {problem}, {_but_cell_is(path, cell)}"
     return None
 
 
@@ -94,7 +94,7 @@ def _difference(part: Part, source: Source, cell: Cell, cast: bool) -> str | Non
     return f"is {dtype} (cast=True converts it)"
 
 
-def _but(path: str, cell: Cell) -> str:
+def _but_cell_is(path: str, cell: Cell) -> str:
     return f"but '{path}' is {cell.dtype}{list(cell.shape)}"
 
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from cellax.base.types import Shape
 from cellax.core.cell import Cell
 from cellax.core.protocol import stack_depths
-from cellax.io.sources import Part, Source
+from cellax.io.sources import Part, Source, origin_of
 from cellax.trees.paths import member_path
 
 Numbers = tuple[int, ...]
@@ -36,7 +36,7 @@ class Pairing:
         of `Optimizer(unstack=True)`: `state.mu.w.0.base` for `state.mu.0.w.base`."""
         slots = collections.defaultdict(list)
         for name, array in self.unused.items():
-            if array.is_ours and "state" in name.split("."):
+            if origin_of(array).is_ours and "state" in name.split("."):
                 slots[_numbers_apart(name)].append(name)
         for path in list(targets) if slots else ():
             if len(names := slots.pop(_numbers_apart(path), [])) == 1:
@@ -120,7 +120,7 @@ def _numbers_apart(name: str) -> tuple[str, ...]:
 def _without_numbers(name: str) -> Iterator[tuple[str, Numbers, Numbers]]:
     parts = name.split(".")
     numbers = [i for i, part in enumerate(parts) if part.isascii() and part.isdecimal()]
-    for count in range(1, min(len(numbers), 4) + 1):
+    for count in range(1, min(len(numbers), 4) + 1):  # The limit bounds the search.
         for positions in itertools.combinations(numbers, count):
             rest = ".".join(part for i, part in enumerate(parts) if i not in positions)
             yield rest, positions, tuple(int(parts[i]) for i in positions)

@@ -41,9 +41,6 @@ class _Piece:
     encodings: dict[str, Encoding]
     conversion: Conversion | None = None
 
-    def within(self, value: np.ndarray) -> np.ndarray:
-        return np.asarray(value[self.index])
-
 
 def save(
     path: str | os.PathLike[str],
@@ -150,7 +147,7 @@ def _plan_conversions(cell: Cell, pieces: list[_Piece], convert: Convert) -> Non
         return
     value = _get(cell)
     for piece in pieces:
-        conversion = Conversion(convert, piece.path, piece.within(value))
+        conversion = Conversion(convert, piece.path, value[*piece.index, ...])
         if not conversion.changes_nothing:
             piece.conversion = conversion
             piece.encodings = {name: s.encoding for name, s in conversion.summaries.items()}
@@ -174,7 +171,7 @@ def _write(file: BinaryIO, cell: Cell, pieces: list[_Piece], starts: dict[str, i
         return
     value = _get(cell)
     for piece in pieces:
-        part = piece.within(value)
+        part = value[*piece.index, ...]
         arrays = piece.conversion.again(part) if piece.conversion else {piece.path: part}
         for name, array in arrays.items():
             if name in starts:

@@ -35,10 +35,6 @@ class Converted:
     def shape(self) -> tuple[int, ...]:
         return self.encoding.value_shape
 
-    @property
-    def is_ours(self) -> bool:
-        return self.origin.is_ours
-
     def part(self, index: tuple[int, ...]) -> "Converted":
         inner = dataclasses.replace(self.encoding, shape=self.encoding.shape[len(index) :])
         return dataclasses.replace(self, encoding=inner, index=self.index + index)

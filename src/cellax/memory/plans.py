@@ -121,6 +121,7 @@ class Planner:
         )
         forward = Footprint(body, (), ())
         one_pass = length * sum(map(forward.work, range(len(body.eqns))))
+        # Memory is least at about log(length) levels. Under four steps, blocks save nothing.
         deepest = 0 if length < 4 or self.must_run_once(eqn) else max(1, int(math.log(length)))
         insides = []
         for plan in plans:

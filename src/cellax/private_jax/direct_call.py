@@ -8,14 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from cellax.private_jax.internals import (
-    ConcreteArray,
-    checks_values,
-    config,
-    key_bits,
-    outside_traces,
-    pxla,
-)
+from cellax.private_jax import internals
+from cellax.private_jax.internals import ConcreteArray, config, key_bits, pxla
 
 _ON_THE_HOST = frozenset([np.ndarray, float, int, bool])
 _put: Any = getattr(getattr(pxla, "xc", None), "batched_device_put", None)
@@ -64,7 +58,7 @@ class DirectCall:
     @classmethod
     def of(cls, traced: jax.stages.Traced, compiled: jax.stages.Compiled) -> "DirectCall | None":
         """None if this program, a setting or this version of JAX needs the call to use `jit`."""
-        modes = (config.enable_pgle.value, config.no_execution.value, checks_values())
+        modes = (config.enable_pgle.value, config.no_execution.value, internals.checks_values())
         inputs = traced.jaxpr.in_avals
         keyless = [a for a in inputs if not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)]
         avals = [*keyless, *traced.jaxpr.out_avals]
@@ -77,7 +71,7 @@ class DirectCall:
 @functools.cache
 def direct_calls_work() -> bool:
     try:
-        with outside_traces(), jax.set_mesh(None), jax.transfer_guard("allow"):
+        with internals.outside_traces(), jax.set_mesh(None), jax.transfer_guard("allow"):
             value = jax.device_put(np.int32(3), jax.local_devices()[0])
             compiled = jax.jit(operator.sub).lower(value, value).compile()
             direct = DirectCall(compiled, [jax.typeof(value)] * 2)

@@ -111,9 +111,8 @@ class Optimizer(Module):
         self._reset()
 
     def _cx_parts(self) -> dict[str, Any]:
-        return {
-            name: v for name, v in super()._cx_parts().items() if name not in ("_params", "_init")
-        }
+        parts = super()._cx_parts()
+        return {name: part for name, part in parts.items() if name not in ("_params", "_init")}
 
     def reset(self) -> None:
         """Sets the state to `tx.init` of the present parameters.

@@ -130,7 +130,7 @@ class FirstValues:
             self._fill([cell for ref in targets if (cell := cell_of(ref)) is not None])
 
     def before_write(self, ref: jax.Ref, *, is_loading: bool) -> None:
-        if (cell := cell_of(ref)) not in self._followers or cell is None:
+        if (cell := cell_of(ref)) is None or cell not in self._followers:
             return
         # Optimiser state and slow copies start from a loaded value, but before any other write.
         if is_loading or pending.is_pending(ref):
