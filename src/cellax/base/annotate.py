@@ -22,12 +22,20 @@ class _Name(str):
 
 def annotated(annotation: object, text: str = "") -> contextlib.AbstractContextManager[Any]:
     """Annotates the equations that are traced in the block. A profile shows only the `text`."""
+    if text:
+        return jax.named_scope(_name(annotation, text))
+    names = source_info_util.current_name_stack() + unseen_name(annotation)
+    return source_info_util.set_name_stack(names)
+
+
+def unseen_name(annotation: object) -> source_info_util.NameStack:
+    return internals.unseen_scope(_name(annotation, ""))
+
+
+def _name(annotation: object, text: str) -> _Name:
     name = _Name(text)
     name.annotation = annotation
-    if text:
-        return jax.named_scope(name)
-    names = source_info_util.current_name_stack() + internals.unseen_scope(name)
-    return source_info_util.set_name_stack(names)
+    return name
 
 
 def annotations_of(eqn: JaxprEqn) -> list[object]:

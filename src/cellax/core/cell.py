@@ -46,7 +46,7 @@ class Cell(Opaque):
     _merge: str | None = None
     _rollback = True
     _is_weight = False
-    _is_metric = False
+    _saved = _checked = True
     _name: str | None = None
     _member_depths: tuple[int, ...] = ()
     _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()

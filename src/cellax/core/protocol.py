@@ -37,7 +37,8 @@ class Traits(NamedTuple):
     serial: int  # Higher for a cell that got its ref later.
     ref_kind: str | None
     is_weight: bool  # A `Param`, or a slow copy of one.
-    is_metric: bool  # No part of the model: not saved, judged, placed by a rule or slowly copied.
+    saved: bool  # Else it is no part of the model, so files and sharding rules leave it out.
+    checked: bool  # Whether the default verdict of `atomic` looks at it.
 
 
 def ref_of(cell: Cell) -> jax.Ref:
@@ -65,7 +66,8 @@ def traits(cell: Cell) -> Traits:
         c._serial,
         c._kind,
         c._is_weight,
-        c._is_metric,
+        c._saved,
+        c._checked,
     )
 
 

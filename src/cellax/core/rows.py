@@ -40,17 +40,17 @@ class Rows(View):
     def _put(self, whole: jax.Array, rows: jax.Array, use: refs.Use) -> jax.Array:
         """The source's value with these rows in place of ours, after this use of them."""
         cell = refs.owners[id(self._live_ref())]
-        self._check_write(whole, replaces=not (cell._is_metric and use == refs.Use.ADD))
+        self._check_write(whole, replaces=not ((not cell._saved) and use == refs.Use.ADD))
         is_array = numerics.is_array(self._index) and self._index.ndim
-        may_repeat = is_array and (numerics.is_traced(self._index) or cell._is_metric)
+        may_repeat = is_array and (numerics.is_traced(self._index) or (not cell._saved))
         adds = use & refs.Use.CHANGE == refs.Use.ADD and jnp.issubdtype(self.dtype, jnp.number)
         new = indexing.updated(whole, self._index, rows, "set")
-        if may_repeat and cell._merge in ("max", "min") and (cell._is_metric or not adds):
+        if may_repeat and cell._merge in ("max", "min") and ((not cell._saved) or not adds):
             return indexing.updated(new, self._index, rows, cell._merge)
         if may_repeat and adds:
             old = self._shown(whole)
             added = jnp.where(jnp.isinf(old) & (rows == old), 0, rows - old)
-            if cell._is_metric:
+            if not cell._saved:
                 added = indexing.updated(jnp.zeros_like(whole), self._index, added, "add")
                 return numerics.add_exactly(whole, added)
             return indexing.updated(whole, self._index, added, "add")

@@ -13,7 +13,7 @@ from cellax.arguments.checks import check_function
 from cellax.base.annotate import annotations_of
 from cellax.base.numerics import is_array
 from cellax.base.types import Args, Kwargs
-from cellax.core import refs, scope
+from cellax.core import refs
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.diagnose.explanation import Explanation, of_check, of_nothing, of_origin
 from cellax.diagnose.interpreter import Interpreter
@@ -117,7 +117,7 @@ class _Run:
             yield foremost(value.blame.origins), f"the result{path} of {self.program.name}"
         for i, value in zip(self.program.written, new, strict=True):
             cell = cell_of(ref := self.program.refs[i])
-            if value.blame.origins and not (cell is not None and traits(cell).is_metric):
+            if value.blame.origins and (cell is None or traits(cell).checked):
                 was_finite = ~bad_entries(state[i].array)
                 found = (o for o in value.blame.origins if (value.entries_of(o) & was_finite).any())
                 name = " at ".join(filter(None, [describe(ref), self._paths.get(cell)]))
@@ -194,7 +194,7 @@ def _is_input(leaf: object) -> bool:
 
 def _value_of(ref: jax.Ref) -> jax.Array:
     """Not a copy, where that can be helped: the cells may fill most of the memory."""
-    is_plain = scope.current.journal is None and not refs.is_on_host(ref)
+    is_plain = refs.is_direct(ref) and not refs.is_on_host(ref)
     return _addressable(refs.held(ref) if is_plain else refs.load(ref))
 
 

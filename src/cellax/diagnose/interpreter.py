@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from cellax.base.annotate import annotations_of
 from cellax.diagnose.blaming import Function, Operation
@@ -18,7 +18,8 @@ from cellax.diagnose.stacking import Column, row_of
 from cellax.diagnose.values import Origin, Value, given
 from cellax.private_jax import internals
 from cellax.program.annotations import Checked, OldKey, Tangents
-from cellax.program.primitives import Role, all_equations, inner_programs, lookup, opened
+from cellax.program.evaluate import evaluate
+from cellax.program.primitives import AnyJaxpr, Role, all_equations, inner_programs, lookup, opened
 
 Values = list[Value]
 _DEBUG_CALLBACKS = ("debug_callback", "debug_print")
@@ -30,24 +31,13 @@ class Interpreter:
     def __init__(self, on_mark: Callable[[Checked | OldKey, Values, Site], None]) -> None:
         self.passes, self._on_mark = Passes(), on_mark
         self._known: dict[Hashable, Origin] = {}
-        self._last_uses: dict[Jaxpr, dict[Var, int]] = {}
         self._devices: Devices | None = None
 
-    def run(self, program: Jaxpr | ClosedJaxpr, inputs: Values, outer: Site | None) -> Values:
-        jaxpr, consts = opened(program), map(self._constant, getattr(program, "consts", ()))
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-        last_uses = self._last_uses.get(jaxpr) or self._last_uses.setdefault(jaxpr, _uses(jaxpr))
+    def run(self, program: AnyJaxpr, inputs: Values, outer: Site | None) -> Values:
+        def hook(eqn: JaxprEqn, operands: Sequence[Value]) -> Values:
+            return self._equation(Site(outer, eqn), list(operands))
 
-        def read(atoms: Sequence[Var | Literal]) -> Values:
-            return [self._constant(x.val) if isinstance(x, Literal) else known[x] for x in atoms]
-
-        for index, eqn in enumerate(jaxpr.eqns):
-            site = Site(outer, eqn)
-            known.update(zip(eqn.outvars, self._equation(site, read(eqn.invars)), strict=True))
-            for atom in *eqn.invars, *eqn.outvars:
-                if not isinstance(atom, Literal) and last_uses.get(atom, index) == index:
-                    known.pop(atom, None)
-        return read(jaxpr.outvars)
+        return list(evaluate(program, inputs, hook, self._constant))
 
     @property
     def _lead(self) -> int:
@@ -164,13 +154,7 @@ class Interpreter:
         return moved(devices.leave, params["out_specs"], results)
 
 
-def _uses(jaxpr: Jaxpr) -> dict[Var, int]:
-    """The last equation that reads each variable, after which its memory is freed."""
-    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    return {x: i for i, atoms in enumerate(readers) for x in atoms if not isinstance(x, Literal)}
-
-
-def _as_call(eqn: JaxprEqn, operands: Values) -> tuple[Jaxpr | ClosedJaxpr, Values] | None:
+def _as_call(eqn: JaxprEqn, operands: Values) -> tuple[AnyJaxpr, Values] | None:
     """The program that computes the equation's results, and its inputs, if there is one."""
     primitive, params = lookup(eqn), internals.params_of(eqn)
     if bodies := primitive.bodies(eqn):

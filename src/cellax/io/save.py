@@ -100,7 +100,7 @@ def save(
 def cells_for_file(tree: PyTree, action: str) -> dict[str, Cell]:
     if not internals.is_eager():
         raise RuntimeError(f"{action} works on values, so call it outside every transform.")
-    found = {path: cell for path, cell in cells(tree).items() if not traits(cell).is_metric}
+    found = {path: cell for path, cell in cells(tree).items() if traits(cell).saved}
     if not found:
         raise ValueError(
             f"tree, a {type(tree).__name__}, holds no cells to {action}. Give a module, a cell, or "

@@ -9,7 +9,7 @@ from jax import lax
 
 from cellax.base import numerics
 from cellax.base.annotate import annotated
-from cellax.base.types import Arrays, Index, PyTree
+from cellax.base.types import Arrays, Aval, Index, PyTree
 from cellax.program.annotations import Loop, Rounds
 
 _DISTINCT_ROWS: dict[str, Any] = {
@@ -36,6 +36,36 @@ class Sliced(NamedTuple):
 # (carry, start, size, blocks of the read arrays, blocks of the rewritten ones)
 #     -> (carry, new blocks of the rewritten arrays followed by blocks of the outputs)
 Step = Callable[[Any, Any, int, list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]
+
+
+# (carry, length, read arrays, rewritten ones) -> (carry, the rewritten arrays and then the ys)
+Scan = Callable[[Any, int, Arrays, Arrays], tuple[PyTree, Arrays]]
+
+
+def scan_in_blocks(
+    scan: Scan, sizes: Sequence[int], y_types: Sequence[Aval], loop: Loop, reverse: bool
+) -> Scan:
+    """The same scan, in checkpointed blocks of the first size, each in blocks of the next, etc."""
+
+    def nested(carry: PyTree, length: int, read: Arrays, rewritten: Arrays) -> tuple[Any, Arrays]:
+        smaller = [size for size in sizes if size < length]
+        if not smaller:
+            return scan(carry, length, read, rewritten)
+        blank = [numerics.zeros_of(numerics.with_axis(aval, 0, length)) for aval in y_types]
+        carry, rewritten, ys = run_in_blocks(
+            lambda carry, _, *block: nested(carry, *block),
+            carry,
+            *(Sliced(part, [0] * len(part)) for part in (read, rewritten, blank)),
+            loop=loop,
+            count=length,
+            size=smaller[0],
+            rest_first=False,
+            remat=True,
+            reverse=reverse,
+        )
+        return carry, [*rewritten, *ys]
+
+    return nested
 
 
 def run_in_blocks(

@@ -13,7 +13,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from cellax.memory.footprint import Footprint, Need, bytes_of, is_float, variables
 from cellax.private_jax import internals
 from cellax.program.flops import runs_of
-from cellax.program.primitives import Atom, Body, Role, Saves, lookup, touches_refs
+from cellax.program.primitives import (
+    Atom,
+    Body,
+    Role,
+    Saves,
+    can_open,
+    is_scan,
+    lookup,
+)
 
 _MOST_SEGMENTS = 256  # This limit and the next keep planning quick on large programs.
 _MOST_PRODUCT_SETS = 6  # About so many choices of products to save are tried for a segment.
@@ -140,20 +148,6 @@ class Planner:
 def cheapest_within(plans: list[Plan], peak: float) -> Plan:
     """The cheapest plan whose peak is at most `peak`, or the smallest if there is none."""
     return next((plan for plan in plans if plan.need.peak <= peak), plans[-1])
-
-
-def is_scan(eqn: JaxprEqn) -> bool:
-    return internals.primitive_name(eqn) == "scan"
-
-
-def can_open(eqn: JaxprEqn) -> bool:
-    """Whether its rule can run it with other bodies. JAX has no backward pass for a `while`."""
-    if internals.primitive_name(eqn) == "while" or touches_refs(eqn):
-        return False
-    # On explicit axes a `jit` moves values to its shardings, which its rule would only check.
-    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
-    moves = any(getattr(getattr(s, "mesh", None), "explicit_axes", ()) for s in shardings)
-    return bool(lookup(eqn).bodies(eqn)) and not moves
 
 
 def _most_saved(eqn: JaxprEqn) -> float:

@@ -1,31 +1,44 @@
 """Runs a pure function under the plan that the step's budget asks for."""
 
-import collections
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from cellax.base import numerics
 from cellax.base.annotate import annotated, annotations_of
 from cellax.base.types import Arrays, PyTree
 from cellax.memory.attempt import Estimate, current_attempt
-from cellax.memory.blocks import Sliced, run_in_blocks
+from cellax.memory.blocks import scan_in_blocks
 from cellax.memory.footprint import equations_in, must_run_once, variables
-from cellax.memory.plans import Inside, Plan, Planner, Segment, can_open, cheapest_within, is_scan
+from cellax.memory.plans import Inside, Plan, Planner, Segment, cheapest_within
 from cellax.private_jax import internals
 from cellax.program.annotations import Loop, Rounds
-from cellax.program.discharge import as_array, context_of
-from cellax.program.primitives import Role, all_equations, lookup, opened
+from cellax.program.evaluate import (
+    Environment,
+    Hook,
+    bind,
+    context_of,
+    evaluate,
+    last_uses,
+    step_into,
+)
+from cellax.program.inline import inline
+from cellax.program.primitives import (
+    AnyJaxpr,
+    Role,
+    all_equations,
+    can_open,
+    is_scan,
+    lookup,
+    opened,
+)
 from cellax.program.rules import Function, Values
 from cellax.runtime.compiler_options import KEEP_NAMED, KEPT
 
 Loss = TypeVar("Loss", bound=Callable[[Any], tuple[PyTree, PyTree]])
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 def within_budget(loss: Loss) -> Loss:
@@ -77,85 +90,49 @@ def _rule_for_repeats(flat: ClosedJaxpr, arrays: Arrays, count: int) -> Callable
     return must_run_once
 
 
-class _Values(collections.ChainMap[Var, Any]):
-    def of(self, eqn: JaxprEqn) -> Values:
-        return [x.val if isinstance(x, Literal) else self[x] for x in eqn.invars]
+def _inlined(program: AnyJaxpr, inputs: Values) -> Values:
+    """Runs the program with its calls inlined, in loops too, so that cuts can fall there."""
 
-    def results(self, jaxpr: Jaxpr) -> Values:
-        return [as_array(x) if isinstance(x, Literal) else self[x] for x in jaxpr.outvars]
+    def hook(eqn: JaxprEqn, operands: Values) -> Values:
+        return step_into(eqn, operands, _inlined) if can_open(eqn) else bind(eqn, operands)
 
-
-def _given(program: Jaxpr | ClosedJaxpr, inputs: Values) -> _Values:
-    jaxpr, values = opened(program), [*getattr(program, "consts", ()), *inputs]
-    return _Values(dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True)))
+    return evaluate(inline(program), inputs, hook)
 
 
-def _inlined(
-    program: Jaxpr | ClosedJaxpr, inputs: Values, caller: JaxprEqn | None = None
-) -> Values:
-    """Runs the program with the bodies of its calls in their place, so that cuts can fall there."""
-    jaxpr, known = opened(program), _given(program, inputs)
-    # JAX traces its own functions once, so their lines are those of the first call anywhere.
-    is_from_jax = (jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
-    for eqn in jaxpr.eqns:
-        if caller and is_from_jax and lookup(caller).role is Role.CALL:
-            source = eqn.source_info.replace(traceback=caller.source_info.traceback)
-            eqn = eqn.replace(source_info=source)
-        primitive = lookup(eqn)
-        with context_of(eqn):
-            if can_open(eqn):
-                bodies = [
-                    functools.partial(_inlined, body.program, caller=eqn)
-                    for body in primitive.bodies(eqn)
-                ]
-                results = primitive.rule(eqn, known.of(eqn), *bodies)
-            else:
-                results = internals.bind(eqn, known.of(eqn))
-        known.update(zip(eqn.outvars, results, strict=True))
-    return known.results(jaxpr)
-
-
-def _run(program: Jaxpr | ClosedJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -> Values:
-    jaxpr, known = opened(program), _given(program, inputs)
+def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -> Values:
+    jaxpr, values = opened(program), Environment(program, inputs)
     # An equation with no results is there for its effect, so it runs after the checkpoint.
-    last_use = {
-        var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables(eqn.invars)
-    } | dict.fromkeys(
-        variables([*jaxpr.outvars, *(x for e in jaxpr.eqns if not e.outvars for x in e.invars)]),
-        len(jaxpr.eqns),
-    )
+    effects = [x for eqn in jaxpr.eqns if not eqn.outvars for x in variables(eqn.invars)]
+    last_use = last_uses(jaxpr) | dict.fromkeys(effects, len(jaxpr.eqns))
     for segment in plan.segments():
-        steps = list(segment.span)
+        eqns = [jaxpr.eqns[i] for i in segment.span]
+        hook = functools.partial(
+            _run_equation, segment, {jaxpr.eqns[i] for i in segment.kept or ()}
+        )
         if segment.kept is not None:
-            inside = [i for i in steps if jaxpr.eqns[i].outvars]
-            made = (var for i in inside for var in jaxpr.eqns[i].outvars)
+            inside = [eqn for eqn in eqns if eqn.outvars]
+            made = (var for eqn in inside for var in eqn.outvars)
             handed_on = [var for var in made if last_use.get(var, 0) >= segment.span.stop]
-            part = functools.partial(
-                _run_steps, jaxpr, segment, inside, known.new_child(), handed_on
-            )
+            part = functools.partial(_run_part, values, inside, hook, handed_on)
             # A whole step of a scan needs no barrier, since its two runs are in different loops.
-            is_step = in_loop and len(steps) == len(jaxpr.eqns)
+            is_step = in_loop and len(eqns) == len(jaxpr.eqns)
             results = jax.checkpoint(part, policy=KEEP_NAMED, prevent_cse=not is_step)()
-            known.update(zip(handed_on, results, strict=True))
-            steps = [i for i in steps if not jaxpr.eqns[i].outvars]
-        _run_steps(jaxpr, segment, steps, known, [])
-    return known.results(jaxpr)
+            values.known.update(zip(handed_on, results, strict=True))
+            eqns = [eqn for eqn in eqns if not eqn.outvars]
+        values.run(eqns, hook)
+    return values.outputs()
 
 
-def _run_steps(
-    jaxpr: Jaxpr, segment: Segment, steps: list[int], known: _Values, wanted: list[Var]
-) -> Values:
-    for i in steps:
-        eqn = jaxpr.eqns[i]
-        if segment.inside and segment.inside.need.cost:
-            results = _run_inside(eqn, segment.inside, known.of(eqn))
-        else:
-            with context_of(eqn):
-                results = internals.bind(eqn, known.of(eqn))
-                if segment.kept and i in segment.kept:
-                    results = [checkpoint_name(x, KEPT) for x in results]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [known[var] for var in wanted]
+def _run_part(values: Environment, eqns: list[JaxprEqn], hook: Hook, wanted: list[Var]) -> Values:
+    return values.fork().run(eqns, hook).read(wanted)
+
+
+def _run_equation(segment: Segment, kept: set[JaxprEqn], eqn: JaxprEqn, operands: Values) -> Values:
+    if segment.inside and segment.inside.need.cost:
+        return _run_inside(eqn, segment.inside, operands)
+    with context_of(eqn):
+        results = internals.bind(eqn, operands)
+        return [checkpoint_name(x, KEPT) for x in results] if eqn in kept else results
 
 
 def _run_inside(eqn: JaxprEqn, inside: Inside, operands: Values) -> Values:
@@ -164,15 +141,15 @@ def _run_inside(eqn: JaxprEqn, inside: Inside, operands: Values) -> Values:
     in_loop = is_scan(eqn) and eqn.params["length"] > 1 and eqn.params["unroll"] == 1
     bodies = [functools.partial(_run, body.program, plan, in_loop=in_loop) for body, plan in pairs]
     if inside.blocks:
-        eqn, loop = _without_its_mark(eqn)
+        eqn, loop = _without_its_annotation(eqn)
         with context_of(eqn):
             return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks, loop)
     with context_of(eqn):
         return primitive.rule(eqn, operands, *bodies)
 
 
-def _without_its_mark(eqn: JaxprEqn) -> tuple[JaxprEqn, Loop]:
-    """The blocks of a scan get marks of their own, from which `explain` adds up the row."""
+def _without_its_annotation(eqn: JaxprEqn) -> tuple[JaxprEqn, Loop]:
+    """The blocks of a scan get annotations of their own, from which `explain` adds up the row."""
     source = eqn.source_info
     bare = eqn.replace(source_info=source.replace(name_stack=source.name_stack[:-1]))
     match annotations_of(eqn)[len(annotations_of(bare)) :]:
@@ -193,27 +170,13 @@ def _scan_in_blocks(
         results = list(body([*consts, *carry, *row]))
         return results[:carry_count], results[carry_count:]
 
-    def nest(blocks: tuple[int, ...], carry: Values, length: int, xs: Values) -> tuple[Any, Any]:
-        if not blocks or length <= blocks[0]:
-            with annotated(Rounds(loop, length=length)):
-                return jax.lax.scan(step, list(carry), list(xs), length, reverse, unroll)
-        blank = [numerics.zeros_of(numerics.with_axis(t, 0, length)) for t in y_types]
-        carry, _, ys = run_in_blocks(
-            lambda carry, _, size, rows, __: nest(blocks[1:], carry, size, rows),
-            list(carry),
-            *(Sliced(part, [0] * len(part)) for part in (xs, [], blank)),
-            loop=loop,
-            count=length,
-            size=blocks[0],
-            rest_first=False,
-            remat=True,
-            reverse=reverse,
-        )
-        return carry, ys
+    def flat(carry: Values, length: int, xs: Values, _: Values) -> tuple[Values, Values]:
+        with annotated(Rounds(loop, length=length)):
+            return jax.lax.scan(step, carry, list(xs), length, reverse, unroll)
 
-    carry, ys = nest(
-        blocks, operands[const_count:first_row], eqn.params["length"], operands[first_row:]
-    )
+    carry, xs = list(operands[const_count:first_row]), operands[first_row:]
+    nested = scan_in_blocks(flat, blocks, y_types, loop, reverse)
+    carry, ys = nested(carry, eqn.params["length"], xs, [])
     return [*carry, *ys]
 
 

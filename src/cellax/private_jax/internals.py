@@ -3,13 +3,13 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.extend.random
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 TESTED_VERSIONS = ("0.10.2", "0.11.2", "0.12.2")
 
@@ -241,6 +241,15 @@ def with_inputs(closed: ClosedJaxpr, inputs: Sequence[Var]) -> ClosedJaxpr:
     names = jaxpr.debug_info.with_unknown_names()
     opened = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names, jaxpr.is_high)
     return ClosedJaxpr(opened, ())
+
+
+def with_equations(
+    jaxpr: Jaxpr, consts: Mapping[Var, Any], eqns: Sequence[JaxprEqn], outputs: Sequence[Any]
+) -> ClosedJaxpr:
+    """A program with the inputs and effects of `jaxpr`, and all else new."""
+    names = jaxpr.debug_info.with_unknown_names()
+    new = core.Jaxpr(list(consts), jaxpr.invars, outputs, eqns, jaxpr.effects, names, jaxpr.is_high)
+    return ClosedJaxpr(new, list(consts.values()))
 
 
 def lower(traced: jax.stages.Traced) -> jax.stages.Lowered:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 from jax.sharding import Mesh
 
-from cellax.program.primitives import Atom, opened
+from cellax.program.primitives import AnyJaxpr, Atom, opened
 
 # Their rules are new functions in each trace, and matter only to a derivative.
 _HAVE_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
@@ -21,7 +21,7 @@ def fingerprint(program: ClosedJaxpr) -> Hashable | None:
         return None
 
 
-def _of_program(program: Jaxpr | ClosedJaxpr) -> Hashable:
+def _of_program(program: AnyJaxpr) -> Hashable:
     jaxpr, numbers = opened(program), dict[Var, int]()
     if jaxpr.constvars:
         raise TypeError

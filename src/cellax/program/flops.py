@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from cellax.private_jax import internals
-from cellax.program.primitives import inner_programs, lookup, opened
+from cellax.program.primitives import AnyJaxpr, inner_programs, lookup, opened
 
 
 class Counted(NamedTuple):
@@ -16,12 +16,12 @@ class Counted(NamedTuple):
     flops: int  # Of all its runs, on all devices.
 
 
-def count_flops(program: Jaxpr | ClosedJaxpr) -> int:
+def count_flops(program: AnyJaxpr) -> int:
     """A `while` loop counts as one round, and a `cond` as its costliest branch."""
     return sum(counted.flops for counted in counted_equations(program))
 
 
-def counted_equations(program: Jaxpr | ClosedJaxpr) -> Iterator[Counted]:
+def counted_equations(program: AnyJaxpr) -> Iterator[Counted]:
     """Each equation that adds to `count_flops`, in the order of the program."""
     for eqn in opened(program).eqns:
         yield from counted_in(eqn)

@@ -15,12 +15,13 @@ from cellax.program import rules
 
 T = TypeVar("T")
 Atom = Var | Literal
+AnyJaxpr = Jaxpr | ClosedJaxpr
 
 
 class Body(NamedTuple):
     """A program that an equation calls, and the operands that its inputs receive."""
 
-    program: Jaxpr | ClosedJaxpr
+    program: AnyJaxpr
     operands: Sequence[Atom]
 
     @property
@@ -183,7 +184,7 @@ def lookup(eqn: JaxprEqn) -> Primitive:
     return TABLE.get(internals.primitive_name(eqn), _UNKNOWN)
 
 
-def opened(program: Jaxpr | ClosedJaxpr) -> Jaxpr:
+def opened(program: AnyJaxpr) -> Jaxpr:
     return getattr(program, "jaxpr", program)  # type: ignore[arg-type]
 
 
@@ -194,6 +195,25 @@ def is_ref(atom: Atom) -> bool:
 def touches_refs(eqn: JaxprEqn) -> bool:
     """Not every primitive tells JAX what it does to the refs that it is handed."""
     return internals.has_ref_effects(eqn) or any(map(is_ref, eqn.invars))
+
+
+def shardings_of(eqn: JaxprEqn) -> list[jax.sharding.Sharding]:
+    """Those that a `jit` asks for."""
+    given = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return [sharding for sharding in given if isinstance(sharding, jax.sharding.Sharding)]
+
+
+def is_scan(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.scan_p
+
+
+def can_open(eqn: JaxprEqn) -> bool:
+    """Whether a gradient can pass through it when its rule runs it with other bodies."""
+    if eqn.primitive is primitives.while_p or touches_refs(eqn):
+        return False
+    # On explicit axes a `jit` moves values to its shardings, which its rule would only check.
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings_of(eqn))
+    return bool(lookup(eqn).bodies(eqn)) and not any(m and m.explicit_axes for m in meshes)
 
 
 def inner_programs(eqn: JaxprEqn) -> list[Jaxpr]:
@@ -214,7 +234,7 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
-def has_control_flow(program: Jaxpr | ClosedJaxpr) -> bool:
+def has_control_flow(program: AnyJaxpr) -> bool:
     """Whether running it one operation at a time would compile a loop or branch anew."""
     for eqn in opened(program).eqns:
         primitive = lookup(eqn)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from cellax.base import numerics
 from cellax.base.types import Args, Kwargs, PyTree
@@ -14,6 +13,7 @@ from cellax.core import refs, scope
 from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.protocol import cell_of, invalidate
 from cellax.private_jax import internals
+from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import is_numeric, split
 
 R = TypeVar("R")
@@ -84,8 +84,3 @@ def call_on_arrays(fn: Callable[..., PyTree], args: Args, kwargs: Kwargs) -> PyT
 def with_jax_arrays(tree: PyTree, is_chosen: Callable[[object], bool] = is_numeric) -> PyTree:
     arrays, skeleton = split(tree, is_chosen)
     return skeleton.fill(map(as_jax_array, arrays))
-
-
-def as_jax_array(x: jax.typing.ArrayLike) -> jax.Array:
-    is_zero_tangent = getattr(x, "dtype", None) == jax.dtypes.float0
-    return x if isinstance(x, jax.Array) or is_zero_tangent else jnp.asarray(x)  # type: ignore[return-value]

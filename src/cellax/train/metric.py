@@ -31,7 +31,7 @@ _EMPTY |= {"max": np.array(-np.inf), "min": np.array(np.inf)}
 class Tally(State):
     """The one cell of a `Metric`. A step pays for each buffer that it updates."""
 
-    _is_metric = True
+    _saved = _checked = False
 
     def __init__(self, value: ArrayLike, reduce: str, rollback: bool) -> None:
         super().__init__(value, rollback=rollback, merge="sum" if reduce == "mean" else reduce)

@@ -87,7 +87,7 @@ def plan(tree: PyTree, rule: ShardingRule, slots: SlotRule | None) -> dict[Cell,
     sources, found = dict(_followers(tree)), cells(tree)
     refuse_rows(found, "shard", "")
     metrics = {
-        path: found.pop(path) for path, cell in list(found.items()) if traits(cell).is_metric
+        path: found.pop(path) for path, cell in list(found.items()) if not traits(cell).saved
     }
     inside = set(found.values())
     following = {cell for cell, source in sources.items() if source in inside or source in _placed}

@@ -64,19 +64,21 @@ class _Atomic(Transformed):
             return out, None if self._check is None else _as_decision(self._check(out))
 
         checked.__name__ = name_of(self._fn)
-        # Plain Python has no program to judge, so its writes are traced after it has run.
+        # Plain Python has no program to check, so its writes are traced after it has run.
         done = try_as_python(lambda: call_on_arrays(checked, args, kwargs))
         program, arrays = (
             trace_call(done.commit, (), {}) if done else trace_call(checked, args, kwargs)
         )
-        watched = [] if self._check else [i for i in program.written if _is_judged(program.refs[i])]
+        watched = (
+            [] if self._check else [i for i in program.written if _is_checked(program.refs[i])]
+        )
         names = _names_of([program.refs[i] for i in watched], self._fn, args, kwargs)
         pure = functools.partial(_all_or_none, program, watched, names, self._check is not None)
         uses = list(program.uses)
         for i in watched:
             uses[i] |= Use.CHECK
-        outputs, (ok, spoiled, where, keys) = run(program.refs, uses, pure, arrays, compiled=True)
-        return program.outputs.fill(outputs)[0], Verdict(ok, spoiled, where, names, keys)
+        outputs, (ok, flags, where, keys) = run(program.refs, uses, pure, arrays, compiled=True)
+        return program.outputs.fill(outputs)[0], Verdict(ok, flags, where, names, keys)
 
 
 def _names_of(refs: list[jax.Ref], fn: object, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
@@ -118,15 +120,15 @@ def _all_or_none(
     old = [state[i] for i in undone]
     deferred = Deferred(pure, state, arrays, old=old, only_cheap=bool(watched))
     outputs, kept_values = deferred.early
-    logs = {undone[place]: log for place, log in deferred.logs.items()}
+    logs = {undone[i]: log for i, log in deferred.logs.items()}
     final = dict(zip(kept, kept_values, strict=True))
     new = final | dict(zip(undone, deferred.late(), strict=True)) if watched or logs else {}
     rows = {i: log.close(new[i]) for i, log in logs.items()}
-    is_spoiled, spoiled = non_finite_flags([rows.get(i, (state[i], new[i])) for i in watched])
-    spoiled = _on_any_device(spoiled) if watched else spoiled
-    ok = ~_on_any_device(~outputs[-1] if has_check else is_spoiled)
-    where = spoiled[:0]
-    annotate_arrays(Checked(names), [ok, spoiled, where, *(new[i] for i in watched)])
+    is_refused, flags = non_finite_flags([rows.get(i, (state[i], new[i])) for i in watched])
+    flags = _on_any_device(flags) if watched else flags
+    ok = ~_on_any_device(~outputs[-1] if has_check else is_refused)
+    where = flags[:0]
+    annotate_arrays(Checked(names), [ok, flags, where, *(new[i] for i in watched)])
 
     def unlogged(values: Arrays) -> dict[int, jax.Array]:
         return {i: x for i, x in zip(undone, values, strict=True) if i not in logs}
@@ -134,12 +136,12 @@ def _all_or_none(
     if len(undone) > len(logs):
         final |= jax.lax.cond(ok, lambda: unlogged(deferred.late()), lambda: unlogged(old))
     final |= {i: log.settled(ok) for i, log in logs.items()}
-    return (outputs, (ok, spoiled, where, keys)), [final[i] for i in program.written]
+    return (outputs, (ok, flags, where, keys)), [final[i] for i in program.written]
 
 
-def _is_judged(ref: jax.Ref) -> bool:
+def _is_checked(ref: jax.Ref) -> bool:
     cell = cell_of(ref)
-    return numerics.is_inexact(ref.dtype) and (cell is None or not traits(cell).is_metric)
+    return numerics.is_inexact(ref.dtype) and (cell is None or traits(cell).checked)
 
 
 def _rolls_back(ref: jax.Ref) -> bool:

@@ -14,10 +14,10 @@ _SMALL = 2**16  # Entries. Larger cells may lie apart, and gain nothing from sha
 
 
 def non_finite_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
-    """Whether any pair of an old value and a new one is spoiled, and a flag for each.
+    """For pairs of an old value and a new one: whether any is flagged, and the flag of each.
 
     A small step's time goes into the number of its kernels. So cells of one shape share a pass, in
-    which each sets its own bit, and only a spoiled step tells the bits apart. To reduce them by
+    which each sets its own bit, and only a refused step tells the bits apart. To reduce them by
     `or` would be simpler, but XLA cannot do that across devices.
     """
     alike = collections.defaultdict(list)
@@ -27,8 +27,8 @@ def non_finite_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.
     groups = [each[i : i + size] for each in alike.values() for i in range(0, len(each), size)]
     if not groups:
         return jnp.asarray(False), jnp.zeros(0, bool)
-    words = [_words([_turned(*pairs[i]) for i in group]) for group in groups]
-    is_spoiled = jnp.stack([word.any() for word in words]).any()
+    words = [_words([_turned_non_finite(*pairs[i]) for i in group]) for group in groups]
+    any_flag = jnp.stack([word.any() for word in words]).any()
 
     def told_apart() -> jax.Array:
         flags = [_bits_in(word, len(group)) for word, group in zip(words, groups, strict=True)]
@@ -36,12 +36,12 @@ def non_finite_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.
 
     # In a `shard_map`, an enclosing `vmap` would fail on the constants of a `cond`.
     if len(groups) == len(pairs) or jax.sharding.get_abstract_mesh().manual_axes:
-        return is_spoiled, told_apart()
-    all_clear = functools.partial(jnp.broadcast_to, is_spoiled, len(pairs))
-    return is_spoiled, jax.lax.cond(is_spoiled, told_apart, all_clear)
+        return any_flag, told_apart()
+    all_clear = functools.partial(jnp.broadcast_to, any_flag, len(pairs))
+    return any_flag, jax.lax.cond(any_flag, told_apart, all_clear)
 
 
-def _turned(old: jax.Array, new: jax.Array) -> jax.Array:
+def _turned_non_finite(old: jax.Array, new: jax.Array) -> jax.Array:
     return jnp.isfinite(old) & ~jnp.isfinite(new)
 
 

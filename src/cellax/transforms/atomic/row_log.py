@@ -1,20 +1,25 @@
 """Writes to a few rows of a large array happen in place, and are undone from the rows they hit."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, primitives
 
 from cellax.base import numerics
 from cellax.base.fence import WORTH_A_FENCE, fence
 from cellax.base.types import Arrays, Aval, Shape
 from cellax.program.primitives import lookup
 
+_STOP = primitives.stop_gradient_p
 
-class _Rows(NamedTuple):
+
+@dataclasses.dataclass(eq=False)
+class _Region:
     """The entries that one scatter or update of a slice hits."""
 
     eqn: JaxprEqn
@@ -37,7 +42,21 @@ class _Rows(NamedTuple):
         return lax.scatter(whole, self.indices[0], rows, numbers, mode=self.eqn.params["mode"])
 
 
-def is_worth_logging(whole: Aval, writes: list[JaxprEqn]) -> bool:
+def row_logs(program: ClosedJaxpr, new: Sequence[Any], old: Arrays) -> dict[int, "RowLog"]:
+    """By index, a log for each `new` variable that is its `old` value with a few rows written."""
+    makers = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
+    consts, logs = dict(zip(program.jaxpr.constvars, program.consts, strict=True)), {}
+    for i, (var, first) in enumerate(zip(new, old, strict=True)):
+        writes = []
+        while (eqn := makers.get(var)) and (lookup(eqn).update_at or eqn.primitive is _STOP):
+            writes += [eqn] if lookup(eqn).update_at else []
+            var = eqn.invars[0]
+        if consts.get(var) is first and _is_worth_logging(jax.typeof(first), writes):
+            logs[i] = RowLog(set(writes), set(_reads_of_parts(program, var, first.size)))
+    return logs
+
+
+def _is_worth_logging(whole: Aval, writes: list[JaxprEqn]) -> bool:
     updates: list[Any] = [eqn.invars[lookup(eqn).update_at].aval for eqn in writes]
     sizes = [update.size for update in updates]
     is_plain = isinstance(whole.dtype, np.dtype) and not numerics.is_explicit(whole)
@@ -46,47 +65,62 @@ def is_worth_logging(whole: Aval, writes: list[JaxprEqn]) -> bool:
     return whole.size * whole.dtype.itemsize >= WORTH_A_FENCE and 2 * sum(sizes) <= whole.size
 
 
-class RowLog:
-    """The old rows of one array. One number passes through each fence, which puts them in order."""
+def _reads_of_parts(program: ClosedJaxpr, whole: Var, size: int) -> Iterator[JaxprEqn]:
+    """A result that is as large as `whole` counts as it, since XLA may fuse it into a reader."""
+    wholes = {whole}
+    for eqn in program.jaxpr.eqns:
+        if wholes.isdisjoint(eqn.invars):
+            continue
+        if any(getattr(var.aval, "size", 0) >= size for var in eqn.outvars):
+            wholes.update(eqn.outvars)
+        else:
+            yield eqn
 
-    def __init__(self) -> None:
-        self._places: list[_Rows] = []
-        self._old: list[jax.Array] = []
-        self._thread = jnp.ones((), jnp.int32)
+
+class RowLog:
+    """The old rows of one array, which the equations in `writes` overwrite.
+
+    XLA would copy the array unless each of the `reads` is done before the next write. So they all
+    end in a fence, and one token passes through those fences to put them in order.
+    """
+
+    def __init__(self, writes: set[JaxprEqn], reads: set[JaxprEqn]) -> None:
+        self.writes, self.reads = writes, reads
+        self._old: dict[_Region, jax.Array] = {}
+        self._token = jnp.ones((), jnp.int32)
 
     def before_write(self, eqn: JaxprEqn, operands: Arrays) -> list[jax.Array]:
         """Returns the operands to write with."""
         whole, at = operands[0], lookup(eqn).update_at
         indices = [x for i, x in enumerate(operands) if i not in (0, at)]
-        place = _Rows(eqn, indices, operands[at].shape)
-        old, update = self.after_read([place.of(whole), operands[at]])
-        self._places.append(place)
-        self._old.append(old)
+        region = _Region(eqn, indices, operands[at].shape)
+        self._old[region], update = self.after_read([region.of(whole), operands[at]])
         return [update if i == at else x for i, x in enumerate(operands)]
 
     def after_read(self, results: Arrays) -> list[jax.Array]:
         """Returns the results to go on with."""
         plain = {i: x for i, x in enumerate(results) if _has_numbers(x)}
         if plain:
-            plain, self._thread = fence((plain, self._thread))
+            plain, self._token = fence((plain, self._token))
         return [plain.get(i, x) for i, x in enumerate(results)]
 
     def close(self, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
         """After the last write: the entries that were hit, as they were at first and are now."""
-        count = len(self._places)
-        both = self.after_read([*(place.of(whole) for place in self._places), *self._old])
-        self._new, self._old = both[:count], both[count:]
-        if count > 1:  # A later write has logged what an earlier one left.
-            for place, old in reversed(list(zip(self._places, self._old, strict=True))):
-                whole = place.put(whole, old)
-            self._old = self.after_read([place.of(whole) for place in self._places])
-        self._whole = whole
-        return _in_one(self._old), _in_one(self._new)
+        regions = list(self._old)
+        both = self.after_read([*(region.of(whole) for region in regions), *self._old.values()])
+        new, old = both[: len(regions)], both[len(regions) :]
+        if len(regions) > 1:  # A later write has logged what an earlier one left.
+            for region, rows in reversed(list(zip(regions, old, strict=True))):
+                whole = region.put(whole, rows)
+            old = self.after_read([region.of(whole) for region in regions])
+        self._whole, self._changes = whole, list(zip(regions, old, new, strict=True))
+        return _in_one(old), _in_one(new)
 
     def settled(self, ok: jax.Array) -> jax.Array:
-        whole, ok = self._whole, ok & (self._thread == 1)
-        for place, old, new in zip(self._places, self._old, self._new, strict=True):
-            whole = place.put(whole, jnp.where(ok, new, old))
+        """After `close`: the array with the new rows if `ok`, and else with the old ones."""
+        whole, ok = self._whole, ok & (self._token == 1)
+        for region, old, new in self._changes:
+            whole = region.put(whole, jnp.where(ok, new, old))
         return whole
 
 

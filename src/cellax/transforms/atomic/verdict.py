@@ -26,7 +26,7 @@ class Verdict:
     """
 
     ok: jax.Array
-    _spoiled: jax.Array  # One flag for each of the names.
+    _spoiled: jax.Array  # For each name, whether it turned non-finite. Pickles hold this name.
     _where: jax.Array  # Empty along the axis of the names, wherever a map puts its own.
     _names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     _keys: jax.Array | None = None  # The bits of those that the call drew from, along that axis.

@@ -13,8 +13,9 @@ from cellax.core.cell import Cell
 from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.protocol import cell_like, part_of, ref_of
 from cellax.core.rows import Rows
+from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import Skeleton, is_numeric, split
-from cellax.runtime.as_python import as_jax_array, call_in_journal
+from cellax.runtime.as_python import call_in_journal
 from cellax.transforms.loops.members import Members
 from cellax.trees.frozen import thaw
 

@@ -22,7 +22,7 @@ from cellax.base.numerics import type_text
 from cellax.base.types import Arrays, Policy, PyTree
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque, stood_for
-from cellax.memory.blocks import Sliced, run_in_blocks
+from cellax.memory.blocks import scan_in_blocks
 from cellax.memory.loop_search import LoopSearch
 from cellax.memory.trial import Trial
 from cellax.program.annotations import Loop, Rounds
@@ -200,51 +200,20 @@ class _Loop:
         read = [*(state[i] for i in self.only_read), *arrays[self.carry_count :]]
         first = carry, [state[i] for i in self.shared]
         rewritten = [state[i] for i in self.rewritten]
-        (carry, shared), rows = self._nested(state, self.remat, first, self.length, read, rewritten)
+        y_types = types[self.carry_count :]
+        if self.length == 0:
+            ys = [numerics.zeros_of(numerics.with_axis(aval, 0, 0)) for aval in y_types]
+            return [*carry, *ys], [*first[1], *rewritten]
+        flat, sizes = functools.partial(self._flat, state), _block_sizes(self.length, self.remat)
+        nested = scan_in_blocks(flat, sizes, y_types, self.loop, self.reverse)
+        (carry, shared), rows = nested(first, self.length, read, rewritten)
         return [*carry, *rows[len(rewritten) :]], [*shared, *rows[: len(rewritten)]]
 
-    def _nested(
-        self, state: Arrays, level: int, carry: PyTree, length: int, read: Arrays, rewritten: Arrays
-    ) -> tuple[PyTree, Arrays]:
-        """Returns the carry, and the rewritten stacks followed by the `ys`."""
-        if length == 0:
-            return carry, [*rewritten, *self._blank_ys(0)]
-        level = min(level, length.bit_length() - 1) if level > 1 else level
-        if level <= 1:
-            return self._flat(state, level > 0 or self.remat > 0, carry, length, read, rewritten)
-
-        def block(
-            carry: PyTree, _: Any, size: int, read: Arrays, rewritten: Arrays
-        ) -> tuple[PyTree, Arrays]:
-            return self._nested(state, level - 1, carry, size, read, rewritten)
-
-        # Each level keeps about the level-th root of the length in carries.
-        size = math.ceil(length / math.ceil(length ** (1 / level) - 1e-9))
-        rows = (Sliced(part, [0] * len(part)) for part in (read, rewritten, self._blank_ys(length)))
-        carry, rewritten, ys = run_in_blocks(
-            block,
-            carry,
-            *rows,
-            loop=self.loop,
-            count=length,
-            size=size,
-            rest_first=False,
-            remat=True,
-            reverse=self.reverse,
-        )
-        return carry, [*rewritten, *ys]
-
     def _flat(
-        self,
-        state: Arrays,
-        remat: bool,
-        carry: PyTree,
-        length: int,
-        read: Arrays,
-        rewritten: Arrays,
+        self, state: Arrays, carry: PyTree, length: int, read: Arrays, rewritten: Arrays
     ) -> tuple[PyTree, Arrays]:
         step: Any = self.program.__call__
-        if remat:
+        if self.remat:
             step = jax.checkpoint(
                 step, prevent_cse=self.unroll != 1 or length == 1, policy=self.policy
             )
@@ -272,6 +241,11 @@ class _Loop:
             (carry, wholes), ys = jax.lax.scan(body, first, xs, length, self.reverse, self.unroll)
         return carry, [*wholes, *ys]
 
-    def _blank_ys(self, length: int) -> list[jax.Array]:
-        types = self.program.output_types[self.carry_count :]
-        return [numerics.zeros_of(numerics.with_axis(aval, 0, length)) for aval in types]
+
+def _block_sizes(length: int, levels: int) -> list[int]:
+    """For all levels but the last. Each keeps about the `levels`-th root of `length` in carries."""
+    levels = min(levels, length.bit_length() - 1)
+    if levels <= 1:
+        return []
+    size = math.ceil(length / math.ceil(length ** (1 / levels) - 1e-9))
+    return [size, *_block_sizes(size, levels - 1)]

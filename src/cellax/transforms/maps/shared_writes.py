@@ -29,7 +29,7 @@ class SharedWrite:
         self._name, self._use, self._members = describe(ref), use, members
         cell = cell_of(ref)
         merge = None if cell is None else traits(cell).merge
-        self._is_metric = cell is not None and traits(cell).is_metric
+        self._is_metric = cell is not None and not traits(cell).saved
         if use & Use.CHANGE == Use.DRAW:
             self.rule = Rule.KEYS
         elif replicas and is_copied_whole(ref, use):

@@ -266,7 +266,7 @@ class Stack(Module):
             raise ValueError(f"The member and the Stack do not both have {sorted(unlike)}.")
         views = paths.unlisted_views(target)
         for cell, names in found.items():
-            is_the_rows_own = numerics.is_key(cell.dtype) or traits(cell).is_metric
+            is_the_rows_own = numerics.is_key(cell.dtype) or not traits(cell).saved
             if source_of(cell) in stacked and not is_the_rows_own:
                 # In a snapshot, a view may have lost digits that the cell's own path has.
                 value = given[min(names, key=views.__contains__)]
@@ -298,9 +298,7 @@ def unwrap(tree: Opaque) -> Mapped:
         return Mapped(tree, snapshot[0], None)
     # A metric has no axis to cut, unless a stack has given it one.
     found = cells(tree).items()
-    return Mapped(
-        tree, [c for at, c in found if stack_depths(c, at) or not traits(c).is_metric], None
-    )
+    return Mapped(tree, [c for at, c in found if stack_depths(c, at) or traits(c).saved], None)
 
 
 def _was_written(whole: Cell, index: int, row: Cell) -> bool:
