@@ -269,14 +269,14 @@ def test_dropped_models_are_freed_without_the_collector():
         gc.enable()
     gc.collect()
     assert [ref() is None for ref in buffers] == [True, True]
-    assert not keeper._cx_memo
+    assert not keeper._cx_derived.traces
 
 
 def test_a_dropped_function_leaves_no_trace_in_a_model():
     m = build(Dense)
     cx.jit(lambda m: m(X))(m)
     gc.collect()
-    assert not any(isinstance(key, tuple) for key in m._cx_memo)
+    assert not m._cx_derived.traces
 
 
 def test_sharded_data_needs_cells_on_its_mesh():

@@ -26,7 +26,7 @@ def test_clearing_drops_the_traces_and_restarts_their_count(clear):
     answer[0] = 2
     assert step(model) == 1
     clear(step)
-    assert not model._cx_memo and step(model) == 2
+    assert not model._cx_derived.traces and step(model) == 2
 
 
 def test_clearing_jaxs_caches_frees_the_shared_executables():

@@ -264,3 +264,60 @@ def test_rows_of_a_snapshot_do_not_outlive_their_trace():
     snapshot = cx.read(linears())
     traced = jax.jit(lambda: snapshot[1](X))()
     assert_close(snapshot[1](X), traced)
+
+
+def scalar_learner():
+    w = cx.Param(1.0)
+    return Bag(w=w, opt=cx.Optimizer(w, optax.sgd(0.1)))
+
+
+def test_the_gradient_of_a_member_does_not_pass_through_values_given_to_pure():
+    stack = cx.Stack(scalar_learner, 2)
+    member, old = stack[0], state_of(stack)
+    target = cx.pure(lambda: 3 * member.w[...], stack)
+    member.opt.minimize(lambda: member.w[...] * (1 + target(old)[0]))
+    assert_close(stack.w[...], jnp.array([0.6, 1.0]))
+
+
+def test_the_steps_of_a_member_reuse_an_inner_trace():
+    member, square = cx.Stack(scalar_learner, 3)[0], cx.jit(lambda x: x * x, max_traces=2)
+    for _ in range(3):
+        member.opt.minimize(lambda: square(member.w[...]))
+    assert_close(member.w[...], jnp.float32(0.8**3))
+
+
+def scanned(fn):
+    return cx.scan(lambda total, x: (total + x * fn(), None), 0.0, jnp.arange(3.0))[0]
+
+
+# Uses of a member's weight `w`, of another member's, and of the weights of all.
+USES = {
+    "parts": lambda w, other, everyone: w[1, 2] * w[::2, 1:].sum() + w[jnp.int32(-1)].sum(),
+    "another member": lambda w, other, everyone: jnp.sum(w[...] * other[...] ** 2),
+    "a scan": lambda w, other, everyone: scanned(lambda: jnp.sum(w[...] ** 2)),
+    "a checkpoint": lambda w, other, everyone: cx.checkpoint(lambda: jnp.sum(w[...] ** 3))(),
+    "a branch": lambda w, other, _: jax.lax.cond(w[0, 0] > 0, lambda: w[0, 1], lambda: w[1, 0]),
+    "all members": lambda w, other, everyone: jnp.sum(jnp.sin(everyone()).prod(0)) * w[0, 0],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_gradient_of_a_member_is_that_in_a_list(use):
+    def learner():
+        w = cx.Param(jax.random.normal(rng(), (16, 16)))
+        return Bag(w=w, opt=cx.Optimizer(w, optax.sgd(0.5)))
+
+    def step(member, other, everyone):
+        member.opt.minimize(lambda: USES[use](member.w, other.w, everyone))
+
+    def stacked_step(i):
+        step(grid[1][i], grid[1][0], lambda: grid.w[1, :3])
+
+    rng = cx.Rng(0)
+    grid = cx.Stack(lambda: cx.Stack(learner, 20), 2)
+    members = grid.unstack()[1].unstack()[:3]
+    cx.jit(stacked_step)(2)
+    step(members[2], members[0], lambda: jnp.stack([member.w[...] for member in members]))
+    assert_close(grid.w[1, :3], jnp.stack([member.w[...] for member in members]))
+    if use != "all members":
+        assert cx.inspect(stacked_step, jnp.int32(2)).temp_bytes < 20 * 4 * 16 * 16

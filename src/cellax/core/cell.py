@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
@@ -13,12 +13,12 @@ import numpy as np
 from cellax.base import numerics
 from cellax.base.display import rendered
 from cellax.base.numerics import loses_its_kind, type_text
-from cellax.base.placement import WIDE, keeping
+from cellax.base.placement import WIDE, keeping, varying_type, without_axes
 from cellax.base.types import Aval, DType, Index
 from cellax.base.warning import PACKAGE_FOLDER
 from cellax.core import indexing, pending, refs
+from cellax.core.merges import MERGES, NO_MERGE, Merge
 from cellax.core.opaque import Opaque, attributes
-from cellax.core.placeholders import placeholder
 from cellax.core.scope import current, serials
 from cellax.private_jax import internals
 
@@ -43,7 +43,8 @@ class Cell(Opaque):
 
     # Outside `core`, only `protocol` touches these. Pickles hold their names.
     _kind: str | None = None
-    _merge: str | None = None
+    _merge: Merge = NO_MERGE
+    _merges: ClassVar[Mapping[str | None, Merge]] = MERGES  # By name, as pickles hold them.
     _rollback = True
     _is_weight = False
     _saved = _checked = True
@@ -250,12 +251,24 @@ class Cell(Opaque):
                 f"{CUSTOM_RULE_REMEDY}"
             )
         if current.varying and self._serial < current.mesh_serial:
-            return placeholder(self, self._ref, current.varying(self))
+            return self._placeholder(self._ref, current.varying(self))
         return self._ref
+
+    def _placeholder(self, ref: jax.Ref, varying: tuple[Hashable, ...]) -> jax.Ref:
+        """A ref's type holds its mesh, so on another mesh a ref with no value stands in for it."""
+        mesh, own = jax.sharding.get_abstract_mesh(), self._aval.sharding
+        if not mesh.manual_axes and (mesh.empty or not own.mesh.explicit_axes):
+            return ref  # It fits, and a trace that keeps it may later run for real.
+        if (mesh, varying) not in self._placeholders:  # They last, as cached traces may hold them.
+            spec = without_axes(own.spec, set(own.mesh.axis_names) - set(mesh.explicit_axes))
+            aval = varying_type(self._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying)
+            made = internals.placeholder_ref(jax.ref.AbstractRef(aval, kind=self._kind))
+            self._placeholders[mesh, varying], refs.owners[id(made)] = made, self
+        return self._placeholders[mesh, varying]
 
     @property
     def _may_differ(self) -> bool:
-        return self._merge is not None
+        return self._merge is not NO_MERGE
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type_text(self)})"
@@ -278,11 +291,12 @@ class Cell(Opaque):
         value, key_impl = self.get(), None
         if numerics.is_key(self.dtype):
             value, key_impl = jax.random.key_data(value), str(jax.random.key_impl(value))
-        return value if numerics.is_traced(value) else np.asarray(value), key_impl, self._options()
+        options = self._options() | {"_merge": self._merge.name}
+        return value if numerics.is_traced(value) else np.asarray(value), key_impl, options
 
     def __setstate__(self, state: tuple[Any, Any, dict[str, Any]]) -> None:
         value, key_impl, options = state
-        vars(self).update(options)
+        vars(self).update(options, _merge=self._merges[options.get("_merge")])
         value = self._to_array(value, value.dtype if numerics.would_wrap(value) else None)
         if key_impl is not None:
             value = jax.random.wrap_key_data(value, impl=key_impl)

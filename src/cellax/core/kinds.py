@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -12,7 +11,6 @@ from cellax.base.messages import check_flag
 from cellax.base.numerics import type_text
 from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.view import Narrowed  # noqa: F401  # Pickles of version 0.1.0 name it here.
 
 
 class Param(Cell):
@@ -45,16 +43,12 @@ class State(Cell):
 
     def __init__(self, value: object, *, rollback: bool = True, merge: str | None = None) -> None:
         check_flag("rollback", rollback, "whether atomic undoes its writes")
-        if merge not in (None, "sum", "mean", "max", "min"):
-            raise ValueError(f"merge must be None, 'sum', 'mean', 'max' or 'min', not {merge!r}.")
+        if not isinstance(merge, str | None) or merge not in self._merges:
+            *others, last = map(repr, self._merges)
+            raise ValueError(f"merge must be {', '.join(others)} or {last}, not {merge!r}.")
         super().__init__(value)
-        if merge and not jnp.issubdtype(self.dtype, jnp.number):
-            raise TypeError(
-                f"merge={merge!r} needs numbers, but {self._describe()} holds {self.dtype}."
-            )
-        if merge in ("max", "min") and jnp.issubdtype(self.dtype, jnp.complexfloating):
-            raise TypeError(f"merge={merge!r} needs an order, but {self._describe()} is complex.")
-        self._rollback, self._merge = bool(rollback), merge
+        self._rollback, self._merge = bool(rollback), self._merges[merge]
+        self._merge.check(self.dtype, self._describe())
 
 
 class Rng(Cell):

@@ -87,7 +87,7 @@ class _View(Kind):
         return node._over(*children)
 
     def branches(self, node: View) -> Parts | None:
-        return None if node._is_listed else self.children(node)
+        return None if node._is_part else self.children(node)
 
     def references(self, node: View) -> Parts:
         return [("", node._source), ("", node._settings)]

@@ -1,18 +1,16 @@
 """How cells and modules look to JAX: as one object, compared by identity."""
 
 import copy
+import dataclasses
 import types
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from cellax.base.types import PyTree
 from cellax.core.scope import current
-
-if TYPE_CHECKING:
-    from cellax.core.cell import Cell
 
 # A leaf that `jax.grad`, `jax.vmap` and arithmetic refuse, and that `jax.jit` passes for free.
 _DUMMY_LEAF = np.zeros((), jax.dtypes.float0)
@@ -71,11 +69,25 @@ class Opaque:
         return None
 
 
+@dataclasses.dataclass(slots=True)
+class Derived:
+    """What we have worked out about a composite. No copy or pickle of that has it."""
+
+    traces: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of `jit`, by key.
+    views: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # By their options.
+    rows: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of a stack, by index.
+    parts: dict[int, Any] = dataclasses.field(default_factory=dict)  # Such as `stack.attention`.
+    ancestors: tuple[Any, ...] = ()  # What it is a copy of.
+    inner_paths: Any = None  # Those of the modules inside it.
+    snapshot: Any = None  # Its arrays and template, or () if it turned out to be no snapshot.
+    history: Any = None  # If it is a jitted function: all its traces, wherever they are kept.
+
+
 class Composite(Opaque):
     """An opaque object whose attributes our own tree functions do see."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cx_memo", "_cx_snapshot")
-    _cx_memo: dict[Hashable, Any]  # What is derived from this, such as traces, and goes with it.
+    __slots__ = ("__dict__", "__weakref__", "_cx_derived", "_cx_snapshot")
+    _cx_derived: Derived
     # Only in what `read` made, and its copies: the paths where NumPy arrays stand for cells.
     _cx_snapshot: tuple[str, ...]
 
@@ -84,18 +96,18 @@ class Composite(Opaque):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        object.__setattr__(self, "_cx_memo", {})
+        object.__setattr__(self, "_cx_derived", Derived())
         return self
 
     def _cx_parts(self) -> dict[str, Any]:
         """What `cells` lists, by name. Paths pass through a part whose name is empty."""
         return attributes(self)
 
-    def _cx_followers(self) -> list[tuple["Cell", "Cell"]]:
+    def _cx_followers(self) -> list[tuple[Any, Any]]:
         """Pairs of one of its cells and the cell whose sharding that takes after."""
         return []
 
-    def _cx_sources(self) -> list["Cell"]:
+    def _cx_sources(self) -> list[Any]:
         """The cells from which `_cx_reinitialize` makes its own."""
         return []
 
@@ -110,8 +122,8 @@ class Composite(Opaque):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        marks = {"_cx_snapshot": self._cx_snapshot} if hasattr(self, "_cx_snapshot") else {}
-        return attributes(self) | marks
+        extra = {"_cx_snapshot": self._cx_snapshot} if hasattr(self, "_cx_snapshot") else {}
+        return attributes(self) | extra
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():

@@ -2,20 +2,20 @@
 
 | To | Use |
 |---|---|
-| Reach its value, and get back | `ref_of`, `type_of`, `cell_of` |
+| Get its ref, or the cell of a ref | `ref_of`, `type_of`, `cell_of`, `behind_placeholder` |
 | Name it in an error | `describe`, `give_name` |
 | Ask how to treat it | `traits`, `mark_as_weight` |
 | Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
 | Check a value before it is written | `conform` |
 | Make another of its kind | `cell_like`, `stand_in` |
 | End it, or give it another ref | `invalidate`, `is_valid`, `rebind`, `leave_pending` |
-| Look through a view | `source_of`, `views_in`, `identity_of`, `part_of`, `with_part` |
+| Look through a view | `source_of`, `views_in`, `identity_of`, `is_part`, `part_of`, `with_part` |
 
 A `View` reads and writes through another cell, and has that cell's ref, name and traits.
 """
 
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 
@@ -24,14 +24,14 @@ from cellax.base.placement import Sharding, keeping
 from cellax.base.types import Aval
 from cellax.core import pending, refs
 from cellax.core.cell import Cell
-from cellax.core.rows import Rows
-from cellax.core.view import View, Viewed
+from cellax.core.merges import Merge
+from cellax.core.view import View
 from cellax.private_jax import internals
 
 
 class Traits(NamedTuple):
     name: str | None  # That of the first attribute that held it, such as "Linear.weight".
-    merge: str | None
+    merge: Merge
     rollback: bool
     may_differ: bool  # Whether the members of a map may each write their own value to it.
     serial: int  # Higher for a cell that got its ref later.
@@ -49,6 +49,11 @@ def ref_of(cell: Cell) -> jax.Ref:
 def cell_of(ref: jax.Ref) -> Cell | None:
     """The cell around `ref`, or None for a bare `jax.Ref`."""
     return refs.owners.get(id(ref))
+
+
+def behind_placeholder(ref: jax.Ref) -> jax.Ref:
+    """The ref that the same cell has on the current mesh."""
+    return ref if (cell := cell_of(ref)) is None else ref_of(cell)
 
 
 def describe(cell: Cell | jax.Ref) -> str:
@@ -162,20 +167,21 @@ def identity_of(cell: Cell) -> Hashable:
     return id(source_of(cell)), *(tuple(id(x) if is_traced(x) else x for x in s) for s in settings)
 
 
-def stops_gradient(cell: Cell) -> bool:
-    return any(isinstance(view, Viewed) and view._settings[1] for view in views_in(cell))
+def is_part(cell: object) -> TypeGuard[View]:
+    """Whether it is a view of only a part of a cell, such as some rows."""
+    return isinstance(cell, View) and cell._is_part
 
 
 def part_of(cell: Cell, whole: jax.Array) -> jax.Array:
-    """The cell's rows of a value for its ref, or all of that if it is not a view of rows."""
-    return cell._shown(part_of(cell._source, whole)) if isinstance(cell, Rows) else whole
+    """The cell's part of a value for its ref. For most cells that is all of it."""
+    return cell._shown(part_of(cell._source, whole)) if is_part(cell) else whole
 
 
 def with_part(
     cell: Cell, whole: jax.Array, part: jax.Array, use: refs.Use = refs.Use.WRITE
 ) -> jax.Array:
     """The reverse of `part_of`. If its `use` only adds, a row that repeats gets each addition."""
-    if not isinstance(cell, Rows):
+    if not is_part(cell):
         return part
     wider = cell._put(part_of(cell._source, whole), part, use)
     return with_part(cell._source, whole, wider, use)
@@ -184,6 +190,6 @@ def with_part(
 def type_of(cell: Cell) -> Aval:
     """That of the cell's value in this trace."""
     whole = jax.typeof(ref_of(cell)).inner_aval
-    if not isinstance(cell, Rows):
+    if not is_part(cell):
         return whole
     return jax.make_jaxpr(lambda x: part_of(cell, x))(whole).out_avals[0]

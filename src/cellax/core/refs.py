@@ -6,7 +6,7 @@ import functools
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,8 @@ from cellax.base.locks import call_locked, exhaust, lock
 from cellax.base.numerics import is_inexact, is_traced
 from cellax.base.types import Arrays
 from cellax.core import pending, scope
-from cellax.core.journal import NeedsTrace
 from cellax.private_jax import internals
 from cellax.private_jax.verify import verify
-
-if TYPE_CHECKING:
-    from cellax.core.cell import Cell
 
 # With the default kind, JAX repeats a write when it rematerialises.
 NO_GRADIENT = "no_grad_no_remat"
@@ -36,7 +32,7 @@ MERGE_REMEDY = (
 )
 
 # The cell around each ref, by the id of the ref.
-owners: weakref.WeakValueDictionary[int, "Cell"] = weakref.WeakValueDictionary()
+owners = weakref.WeakValueDictionary[int, Any]()
 
 
 class SharedWriteError(ValueError):
@@ -60,7 +56,7 @@ class Use(enum.Flag):
 
 
 _NEW_CELL = "cellax_new_cell"
-_MARK = re.compile(r"cellax_use(\d+)")
+_USE = re.compile(r"cellax_use(\d+)")
 
 
 def annotated_as(use: Use) -> contextlib.AbstractContextManager[None]:
@@ -69,7 +65,7 @@ def annotated_as(use: Use) -> contextlib.AbstractContextManager[None]:
 
 
 def annotated_use(eqn: JaxprEqn) -> Use | None:
-    match = _MARK.search(str(eqn.source_info.name_stack))
+    match = _USE.search(str(eqn.source_info.name_stack))
     return Use(int(match[1])) if match else None
 
 
@@ -83,34 +79,88 @@ def describe(ref: jax.Ref) -> str:
     return f"a ref of {ref.dtype}{list(ref.shape)}" if cell is None else cell._describe()
 
 
-def is_direct(ref: jax.Ref) -> bool:
-    """Whether we may work on the buffer: JAX's own eager access donates it, even to read."""
-    return internals.is_eager() and not is_traced(ref) and scope.current.journal is None
+class Mode:
+    """One way to make, read and write refs. This is the way under a trace: JAX's own."""
+
+    def create(self, value: jax.Array, kind: str | None, stay: bool) -> jax.Ref:
+        with jax.named_scope(_NEW_CELL):
+            return jax.new_ref(value, kind=kind)
+
+    def load(self, ref: jax.Ref) -> jax.Array:
+        self._record(ref, writes=False)
+        return ref[...]
+
+    def store(self, ref: jax.Ref, value: jax.Array) -> None:
+        self._record(ref, writes=True)
+        ref[...] = as_stored(ref, value)
+
+    def before_buffer_use(self) -> None:
+        """Raises in a mode that must see every access."""
+
+    def _record(self, ref: jax.Ref, *, writes: bool) -> None:
+        if (traced := scope.current.scope) is None:  # JAX will take the buffer itself.
+            pending.before_use([ref])
+            pending.before_write([ref] if writes else [])
+            return
+        traced.accessed[id(ref)] = ref
+        if writes:
+            traced.written.add(id(ref))
+            traced.last_written = ref
+
+
+class _Eager(Mode):
+    """Works on the ref's buffer, since JAX's own eager access donates that, even to read it."""
+
+    def create(self, value: jax.Array, kind: str | None, stay: bool) -> jax.Ref:
+        mesh = jax.sharding.get_mesh()
+        if not (stay or mesh.empty or isinstance(value.sharding, jax.NamedSharding)):
+            value = placement.put(value, jax.NamedSharding(mesh, jax.P()))
+        elif not value.committed:
+            # A step's results are committed. If its inputs were not, it would compile twice.
+            value = placement.put(value, value.sharding)
+        with _as_it_is(value):
+            return jax.new_ref(value, kind=kind)
+
+    def load(self, ref: jax.Ref) -> jax.Array:
+        return call_locked(frozenset([id(ref)]), _copy_out, ref)
+
+    def store(self, ref: jax.Ref, value: jax.Array) -> None:
+        adopt([ref], [copy_for(ref, value)])
+
+
+TRACED, EAGER = Mode(), _Eager()
+
+
+def mode_for(ref: jax.Ref | None = None) -> Mode:
+    """Eager, traced, or the journal that `jax.disable_jit()` has made a transform open."""
+    return scope.current.mode or (EAGER if internals.is_eager() and not is_traced(ref) else TRACED)
+
+
+def is_direct(ref: jax.Ref | None = None) -> bool:
+    """Whether we may work on buffers here."""
+    return mode_for(ref) is EAGER
 
 
 def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref:
     """A new ref, on the current mesh unless the value is on one or is to `stay`."""
     verify()
-    if kind == NO_GRADIENT:
-        value = _stop_gradient(value)
-    if (journal := scope.current.journal) is not None:
-        if not internals.has_values():
-            raise NeedsTrace
-        with internals.outside_maps(), scope.journaling(None):
-            ref = create(internals.primal_outside(None, value), kind, stay=stay)
-        journal.note_new(ref, value, has_gradient=kind != NO_GRADIENT)
-        return ref
-    if not internals.is_eager():
-        with jax.named_scope(_NEW_CELL):
-            return jax.new_ref(value, kind=kind)
-    mesh = jax.sharding.get_mesh()
-    if not (stay or mesh.empty or isinstance(value.sharding, jax.NamedSharding)):
-        value = placement.put(value, jax.NamedSharding(mesh, jax.P()))
-    elif not value.committed:
-        # A step's results are committed. If its inputs were not, it would compile twice.
-        value = placement.put(value, value.sharding)
-    with _as_it_is(value):
-        return jax.new_ref(value, kind=kind)
+    return mode_for().create(_stop_gradient(value) if kind == NO_GRADIENT else value, kind, stay)
+
+
+def load(ref: jax.Ref) -> jax.Array:
+    return mode_for(ref).load(ref)
+
+
+def store(ref: jax.Ref, value: jax.Array) -> None:
+    """Writes a value that has the ref's shape and dtype."""
+    mode_for(ref).store(ref, value)
+
+
+def as_stored(ref: jax.Ref, value: jax.Array) -> jax.Array:
+    """Under a trace: `value` with the ref's whole type, and no gradient unless the ref has one."""
+    check_spread(ref, value)
+    value = placement.as_type(value, jax.typeof(ref).inner_aval)
+    return value if has_gradient(ref) else _stop_gradient(value)
 
 
 def _as_it_is(value: jax.Array) -> contextlib.AbstractContextManager[object]:
@@ -132,35 +182,13 @@ def locked(targets: Iterable[jax.Ref]) -> contextlib.AbstractContextManager[None
 
 def held(ref: jax.Ref) -> jax.Array:
     """The array inside a concrete ref, for use while it is locked."""
-    if scope.current.journal is not None:
-        raise NeedsTrace
+    mode_for(ref).before_buffer_use()
     if pending.is_pending(ref):
         pending.before_use([ref])
     value = internals.held_array(ref)
     if value.is_deleted():
         raise RuntimeError(f"{describe(ref)} has no value. {LOST_REMEDY}")
     return value
-
-
-def load(ref: jax.Ref) -> jax.Array:
-    if is_direct(ref):
-        return call_locked(frozenset([id(ref)]), _copy_out, ref)
-    if (journal := scope.current.journal) is not None and id(ref) in owners:
-        if (value := journal.read(ref)) is not None:
-            return value
-        if journal.began_eagerly and not is_traced(ref):
-            with internals.outside_maps(), scope.journaling(None):
-                return load(ref)
-    _note_access(ref)
-    return ref[...]
-
-
-def _note_access(ref: jax.Ref) -> None:
-    """Under a trace."""
-    if (traced := scope.current.scope) is None:
-        pending.before_use([ref])  # JAX will take the buffer itself.
-    else:
-        traced.accessed[id(ref)] = ref
 
 
 def has_gradient(ref: jax.Ref) -> bool:
@@ -177,33 +205,8 @@ def _copy_out(ref: jax.Ref) -> jax.Array:
     value = held(ref)
     with _as_it_is(value):
         # As in a trace, a cell in host memory is read onto its devices.
-        place = value.sharding.with_memory_kind("device") if is_on_host(ref) else value.sharding
-        return _copier(place)(value)
-
-
-def store(ref: jax.Ref, value: jax.Array) -> None:
-    """Writes a value that has the ref's shape and dtype."""
-    if is_direct(ref):
-        adopt([ref], [copy_for(ref, value)])
-    elif (journal := scope.current.journal) is not None and id(ref) in owners:
-        if is_traced(ref) or is_traced(value):
-            check_spread(ref, value)
-            value = placement.as_type(value, jax.typeof(ref).inner_aval)
-        elif not is_on_host(ref):
-            with internals.outside_maps():
-                value = copy_for(ref, value)
-        flows = has_gradient(ref)
-        journal.write(ref, value if flows else _stop_gradient(value), has_gradient=flows)
-    else:
-        _note_access(ref)
-        if (traced := scope.current.scope) is None:
-            pending.before_write([ref])
-        else:
-            traced.written.add(id(ref))
-            traced.last_written = ref
-        check_spread(ref, value)
-        value = placement.as_type(value, jax.typeof(ref).inner_aval)
-        ref[...] = value if has_gradient(ref) else _stop_gradient(value)
+        sharding = value.sharding.with_memory_kind("device") if is_on_host(ref) else value.sharding
+        return _copier(sharding)(value)
 
 
 def check_width(ref: jax.Ref) -> None:
@@ -237,7 +240,7 @@ def check_spread(ref: jax.Ref, value: jax.Array) -> None:
 
 def store_all(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Writes every value or, if one cannot be placed, none."""
-    if all(map(is_direct, targets)):
+    if targets and all(map(is_direct, targets)):
         adopt(targets, list(map(copy_for, targets, values)), is_loading=is_loading)
     else:
         for ref, value in zip(targets, values, strict=True):
@@ -261,8 +264,7 @@ def copy_for(ref: jax.Ref, value: jax.Array) -> jax.Array:
 
 def adopt(targets: Sequence[jax.Ref], values: Arrays, *, is_loading: bool = False) -> None:
     """Makes the values, which nobody else may hold, the refs' buffers."""
-    if targets and scope.current.journal is not None:
-        raise NeedsTrace
+    mode_for().before_buffer_use()
     pending.before_write(targets, is_loading=is_loading)
     with locked(targets):
         pairs = zip(targets, values, strict=True)

@@ -2,12 +2,13 @@
 
 import copy
 import functools
-from typing import Any, ClassVar, NoReturn, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import jax
 
-from cellax.base.types import Aval, DType, Index
+from cellax.base.types import Aval, Index
 from cellax.core.cell import Cell
+from cellax.core.refs import Use
 
 
 class View(Cell):
@@ -15,7 +16,8 @@ class View(Cell):
 
     _family: ClassVar[type["View"]]  # This class, without the kind.
     _kind_class: ClassVar[type[Cell]]
-    _is_listed = False  # Else a tree lists the source in its place.
+    # Whether it shows only a part of its source. If not, a tree lists the source in its place.
+    _is_part = False
 
     def __new__(cls, source: Cell, *settings: object) -> Self:
         kind: Any = source._kind_class if isinstance(source, View) else type(source)
@@ -31,6 +33,10 @@ class View(Cell):
 
     def _shown(self, value: jax.Array) -> jax.Array:
         """What a read gives for this value of the source."""
+        raise NotImplementedError
+
+    def _put(self, whole: jax.Array, part: jax.Array, use: Use) -> jax.Array:
+        """For a view of a part: the source's value with this `part`, after this `use` of it."""
         raise NotImplementedError
 
     def _over(self, source: Cell | jax.Array) -> Cell | jax.Array:
@@ -86,33 +92,3 @@ class View(Cell):
 def _of_kind(family: type, kind: type) -> Any:
     members = {"_family": family, "_kind_class": kind, "__module__": family.__module__}
     return type(f"{family.__name__}{kind.__name__}", (family, kind), members)
-
-
-class Narrowed(View):
-    """Read in the dtype of its one setting. A slow copy keeps more digits than it shows."""
-
-    @property
-    def dtype(self) -> DType:
-        return self._settings[0]
-
-    def _shown(self, value: jax.Array) -> jax.Array:
-        return value.astype(self.dtype)
-
-
-class Viewed(Narrowed):
-    """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
-
-    def _shown(self, value: jax.Array) -> jax.Array:
-        return super()._shown(jax.lax.stop_gradient(value) if self._settings[1] else value)
-
-    def set(self, value: object, idx: Index = ...) -> NoReturn:
-        self._refuse_to_write()
-
-    def addupdate(self, value: object, idx: Index = ...) -> NoReturn:
-        self._refuse_to_write()
-
-    def _refuse_to_write(self) -> NoReturn:
-        raise TypeError(
-            f"Cannot write to {self._describe()} through cx.view, which only reads it. Write to "
-            "the model that the view was made of."
-        )

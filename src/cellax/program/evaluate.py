@@ -95,5 +95,3 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
 def as_jax_array(x: Any) -> jax.Array:
     is_zero_tangent = getattr(x, "dtype", None) == jax.dtypes.float0
     return x if isinstance(x, jax.Array) or is_zero_tangent else jnp.asarray(x)
-
-

@@ -3,8 +3,10 @@
 Every transform traces its function here, applies JAX's transform to the program, and writes back.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 from jax.extend import source_info_util
@@ -15,7 +17,7 @@ from cellax.base.types import Args, Arrays, Aval, Kwargs, PyTree
 from cellax.base.warning import PACKAGE_FOLDER
 from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.protocol import cell_of, describe, stand_in, traits
+from cellax.core.protocol import cell_of, describe, invalidate, is_valid, stand_in, traits
 from cellax.core.reach import reachable, reachable_cells
 from cellax.core.refs import Use
 from cellax.private_jax import internals
@@ -66,7 +68,7 @@ def trace(
     originals, skeletons, traced = [cell for cell, _ in stand_ins], [], scope.Scope()
 
     def flat(slots: list[jax.Ref], arrays: list[jax.Array]) -> list[jax.Array]:
-        with scope.tracing(traced), hinting(traced):
+        with _ending_its_cells(traced), scope.tracing(traced), hinting(traced):
             outputs, skeleton = split(fn(arrays, list(map(stand_in, originals, slots))), is_numeric)
             _refuse_hidden_tracers(skeleton, name)
             _refuse_kept_cells(traced, skeleton, name)
@@ -109,6 +111,20 @@ def name_of(fn: object) -> str:
     return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
 
 
+@contextlib.contextmanager
+def _ending_its_cells(traced: scope.Scope) -> Iterator[None]:
+    """Lets go of every tracer afterwards, which `jax.checking_leaks` would report."""
+    try:
+        yield
+    finally:
+        for cell in traced.local_cells:
+            invalidate(cell, scope.WAS_LOCAL)
+        for cell in traced.stand_ins:
+            invalidate(cell, scope.WAS_A_STAND_IN)
+        traced.accessed = {i: ref for i, ref in traced.accessed.items() if not is_traced(ref)}
+        traced.last_written = None
+
+
 def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
     for leaf in outputs.statics():
         for path, held in reachable(leaf):
@@ -120,14 +136,16 @@ def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:
 
 
 def _refuse_kept_cells(traced: scope.Scope, outputs: Skeleton, name: str) -> None:
-    def holds_local_cell(tree: PyTree) -> bool:
-        return any(cell in traced.local_cells for _, cell in reachable_cells(tree))
-
     stand_ins = set(traced.stand_ins)
-    for _, cell in reachable_cells(outputs.statics()):
-        if cell in stand_ins:
-            raise TypeError(f"{name} returns {describe(cell)} of one member. Return cell[...].")
-    for cell in traced.kept_cells(holds_local_cell):
+    for cell in stand_ins.intersection(cell for _, cell in reachable_cells(outputs.statics())):
+        raise TypeError(f"{name} returns {describe(cell)} of one member. Return cell[...].")
+    if any(map(is_valid, traced.local_cells)):
+        # JAX's caches and unreachable cycles may hold a cell that the user has dropped.
+        for handle in list(traced.handles.values()):
+            if any(cell in traced.local_cells for _, cell in reachable_cells(handle.target)):
+                handle.target = None
+        gc.collect()
+    for cell in filter(is_valid, traced.local_cells):
         raise RuntimeError(
             f"{describe(cell)} was made inside the transformed function {name}, which keeps or "
             "returns it. Such a cell would start afresh on every call, so it lives only until "

@@ -10,11 +10,11 @@ import jax
 from cellax.base import numerics
 from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core import refs, scope
-from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.protocol import cell_of, invalidate
 from cellax.private_jax import internals
 from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import is_numeric, split
+from cellax.runtime.journal import Journal, NeedsTrace
 
 R = TypeVar("R")
 
@@ -53,8 +53,8 @@ def call_in_journal(
             continue
         if ends_new_cells:
             invalidate(cell, scope.WAS_LOCAL)
-        elif (outer := scope.current.journal) is not None:
-            outer.note_new(ref, journal.values[id(ref)], has_gradient=True)
+        elif (outer := scope.current.mode) is not None:
+            outer.add_new(ref, journal.values[id(ref)], has_gradient=True)
     written = (ref for i, ref in journal.accessed.items() if i in journal.written_ids)
     return Uncommitted(result, journal, [ref for ref in written if cell_of(ref) is not None])
 
@@ -70,7 +70,7 @@ def try_as_python(fn: Callable[[], PyTree], *, ends_new_cells: bool = True) -> U
 def call_uncompiled(fn: Callable[..., R], args: Args, kwargs: Kwargs) -> R:
     """A plain call in place of a compiled one. As there, an exception changes no cell."""
     call = functools.partial(fn, *args, **kwargs)
-    is_ours = internals.is_eager() or scope.current.journal is not None
+    is_ours = internals.is_eager() or scope.current.mode is not None
     done = try_as_python(call, ends_new_cells=False) if is_ours else None
     return call() if done is None else done.commit()
 

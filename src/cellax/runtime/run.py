@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from cellax.base import numerics
 from cellax.base.types import Arrays, PyTree
-from cellax.core import refs, scope
+from cellax.core import refs
 from cellax.core.refs import Use
 from cellax.private_jax import internals
 from cellax.program.annotations import called_from_here
@@ -48,7 +48,7 @@ def run(
 def _read_run_write(
     state: Sequence[jax.Ref], uses: Sequence[Use], pure: Pure, arrays: Arrays
 ) -> PyTree:
-    # The marks tell an enclosing boundary what these whole reads and writes amount to.
+    # The annotations tell an enclosing boundary what these whole reads and writes amount to.
     values = []
     for ref, use in zip(state, uses, strict=True):
         with refs.annotated_as(use & ~Use.CHANGE):
@@ -67,8 +67,7 @@ def _read_run_write(
 
 def may_compile() -> bool:
     """Whether a program can run on the cells' own buffers here."""
-    is_python = internals.jit_is_disabled() or scope.current.journal is not None
-    return internals.is_eager() and not is_python
+    return refs.is_direct() and not internals.jit_is_disabled()
 
 
 def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -9,7 +9,7 @@ import jax
 
 from cellax.base import numerics
 from cellax.base.types import Arrays, PyTree
-from cellax.core import scope
+from cellax.core import refs
 from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
 from cellax.program.trace import Program
@@ -41,7 +41,7 @@ class CachedTrace:
         self.rebuild = outputs.fill if outputs.statics() else outputs.structure.unflatten
 
     def run(self, arrays: Arrays) -> list[jax.Array]:
-        if not internals.is_eager() or scope.current.journal is not None:
+        if not refs.is_direct():
             return run(self.program.refs, self.program.uses, self._staged, arrays)
         if self.executable is None:
             self.executable = Executable(self.program, self.jitted, arrays)

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 from cellax.arguments.checks import check_array, check_flag, check_live
 from cellax.base import numerics, placement
 from cellax.base.messages import refuse
-from cellax.base.types import PyTree
+from cellax.base.types import Index, PyTree
 from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
+from cellax.core.merges import Extreme, Sum
 from cellax.core.protocol import describe, ref_of, stack_depths, traits
 from cellax.private_jax import internals
 from cellax.transforms.jit.jit import jit
@@ -28,10 +29,25 @@ _EMPTY: dict[str, Any] = {"mean": np.zeros((2, 2)), "sum": np.zeros((2, 2))}
 _EMPTY |= {"max": np.array(-np.inf), "min": np.array(np.inf)}
 
 
+class _ExactSum(Sum):
+    """For sums that keep, beside the total, what rounding has cut from it."""
+
+    accumulates = True
+
+    def merged(self, old: jax.Array, total: jax.Array, count: int) -> jax.Array:
+        return numerics.add_exactly(old, total)
+
+    def add_rows(self, whole: jax.Array, index: Index, changes: jax.Array) -> jax.Array:
+        return numerics.add_exactly(whole, super().add_rows(jnp.zeros_like(whole), index, changes))
+
+
 class Tally(State):
     """The one cell of a `Metric`. A step pays for each buffer that it updates."""
 
     _saved = _checked = False
+    _merges = {  # noqa: RUF012
+        m.name: m for m in (_ExactSum(), *(Extreme(n, accumulates=True) for n in ("max", "min")))
+    }
 
     def __init__(self, value: ArrayLike, reduce: str, rollback: bool) -> None:
         super().__init__(value, rollback=rollback, merge="sum" if reduce == "mean" else reduce)
@@ -177,7 +193,7 @@ def _take(tallies: list[Tally], reset: bool) -> jax.Array:
 def _named(path: str, tally: Tally, flat: np.ndarray) -> Iterator[tuple[str, float]]:
     values = flat.reshape(tally.shape)
     for index in np.ndindex(tally.shape[: len(stack_depths(tally, path))]):
-        if traits(tally).merge == "sum":
+        if traits(tally).merge.is_sum:
             total, count = values[index].sum(0)
             value, has_entries = total / max(count, 1) if tally.reduce == "mean" else total, count
         else:

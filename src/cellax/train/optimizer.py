@@ -18,7 +18,7 @@ from cellax.core.cell import Cell
 from cellax.core.kinds import Param, State
 from cellax.core.nodes import KINDS, LEAF
 from cellax.core.opaque import is_opaque
-from cellax.core.protocol import conform, describe, stops_gradient, type_of
+from cellax.core.protocol import conform, describe, type_of
 from cellax.program.trace import name_of
 from cellax.runtime.run import run_compiled
 from cellax.train.guards import is_safe
@@ -33,6 +33,7 @@ from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cell_paths, cells, unlisted_views
 from cellax.trees.shard import beside, like
 from cellax.trees.values import check_like, read, write
+from cellax.trees.views import stops_gradient
 
 R = TypeVar("R")
 

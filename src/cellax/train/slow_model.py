@@ -23,7 +23,6 @@ from cellax.core.protocol import (
     stack_depths,
     traits,
 )
-from cellax.core.view import Narrowed, Viewed
 from cellax.program.skeleton import is_numeric
 from cellax.train.metric import Metric, Tally
 from cellax.transforms.jit.jit import jit
@@ -32,8 +31,9 @@ from cellax.trees.copying import substitute
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cell_paths
-from cellax.trees.rows import refuse_rows
 from cellax.trees.shard import beside, like
+from cellax.trees.stack.rows import refuse_rows
+from cellax.trees.views import Narrowed, Viewed
 
 Schedule = Callable[[jax.Array], ArrayLike]
 
@@ -188,7 +188,7 @@ def _kept_copy(cell: Cell, path: str) -> State:
     if numerics.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
     source = traits(cell)
-    kept = State(value, rollback=source.rollback, merge=source.merge)
+    kept = State(value, rollback=source.rollback, merge=source.merge.name)
     give_name(kept, f"SlowModel.{source.name or type(cell).__name__}")
     set_stack_depths(kept, stack_depths(cell, path))
     return kept

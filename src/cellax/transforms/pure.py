@@ -16,7 +16,7 @@ from cellax.core.refs import SharedWriteError
 from cellax.program.trace import trace_call
 from cellax.transforms.transformed import Transformed
 from cellax.trees.paths import cells
-from cellax.trees.rows import refuse_rows
+from cellax.trees.stack.rows import refuse_rows
 from cellax.trees.values import check_like
 
 P = ParamSpec("P")

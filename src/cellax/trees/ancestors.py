@@ -18,11 +18,13 @@ Ancestors = tuple[tuple[_Token, object], ...]
 
 
 def ancestors_of(module: Composite) -> Ancestors:
-    return module._cx_memo.setdefault(ancestors_of, ((_Token(module), None),))
+    derived = module._cx_derived
+    derived.ancestors = derived.ancestors or ((_Token(module), None),)
+    return derived.ancestors
 
 
 def record_copy(original: Composite, twin: Composite, rows: object = None) -> None:
-    twin._cx_memo[ancestors_of] = (*ancestors_of(original)[-_MOST_ANCESTORS:], (_Token(twin), rows))
+    twin._cx_derived.ancestors = (*ancestors_of(original)[-_MOST_ANCESTORS:], (_Token(twin), rows))
 
 
 def living_ancestor(ancestors: Ancestors) -> Composite | None:

@@ -142,7 +142,7 @@ def _name(call: Call, callers: list[Call]) -> str:
 
 
 def _modules_in(module: Composite) -> Mapping[object, Parts]:
-    if Call not in module._cx_memo:
+    if module._cx_derived.inner_paths is None:
         found: dict[object, Parts] = {}
         seen: dict[int, object] = {}
         pending: list[tuple[Parts, object]] = [((), module)]
@@ -156,5 +156,5 @@ def _modules_in(module: Composite) -> Mapping[object, Parts]:
                 path = (*path, None) if node._cx_has_members else path
             children = reversed(branches(node) or ())
             pending.extend(((*path, name) if name else path, child) for name, child in children)
-        module._cx_memo[Call] = found
-    return module._cx_memo[Call]
+        module._cx_derived.inner_paths = found
+    return module._cx_derived.inner_paths

@@ -10,8 +10,7 @@ from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.nodes import Parts, branches, join
 from cellax.core.opaque import Composite
-from cellax.core.protocol import describe, source_of, stack_depths, views_in
-from cellax.core.rows import Rows
+from cellax.core.protocol import describe, is_part, source_of, stack_depths, views_in
 from cellax.core.view import View
 
 CellT = TypeVar("CellT", bound=Cell)
@@ -60,7 +59,7 @@ def cell_paths(tree: PyTree) -> dict[Cell, list[str]]:
                 )
             found.setdefault(leaf, []).append(path)
     # Rows that are kept beside their stack are not listed twice.
-    for rows in [cell for cell in found if isinstance(cell, Rows)]:
+    for rows in [cell for cell in found if is_part(cell)]:
         if any(wider in found for wider in [*views_in(rows), source_of(rows)][1:]):
             del found[rows]
     return found
@@ -69,7 +68,7 @@ def cell_paths(tree: PyTree) -> dict[Cell, list[str]]:
 def unlisted_views(tree: PyTree) -> dict[str, View]:
     """The views in `tree` for which `cells` lists the source, by path."""
     found = leaves(tree, lambda _, node: isinstance(node, Cell))
-    return {p: x for p, x in found if isinstance(x, View) and not isinstance(x, Rows)}
+    return {p: x for p, x in found if isinstance(x, View) and not is_part(x)}
 
 
 def walk(

@@ -22,7 +22,7 @@ from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
-from cellax.trees.rows import refuse_rows
+from cellax.trees.stack.rows import refuse_rows
 
 T = TypeVar("T")
 ShardingRule = Callable[[str, Cell], Sharding | jax.P]

@@ -45,7 +45,7 @@ class Template:
             holes = [path for path, x in paths.leaves(self.module) if isinstance(x, _Hole)]
             object.__setattr__(filled, "_cx_snapshot", tuple(holes))
         # JAX may fill in anything, such as axes, and expects to find it again.
-        filled._cx_memo[Template] = (leaves, self)
+        filled._cx_derived.snapshot = (leaves, self)
         return filled
 
 
@@ -53,9 +53,9 @@ def take_apart(module: Composite) -> tuple[list[Any], Template] | None:
     """The arrays and the template of a snapshot, or None for any other module."""
     if not hasattr(module, "_cx_snapshot"):
         return None
-    if Template not in module._cx_memo:
+    if module._cx_derived.snapshot is None:
         if any(isinstance(held, Cell) for _, held in paths.leaves(module)):
-            module._cx_memo[Template] = None
+            module._cx_derived.snapshot = ()
             return None
         arrays: list[Any] = []
 
@@ -66,5 +66,5 @@ def take_apart(module: Composite) -> tuple[list[Any], Template] | None:
             return _Hole(len(arrays) - 1)
 
         template = Template(rebuild(module, to_hole))
-        module._cx_memo[Template] = (arrays, template) if arrays else None
-    return module._cx_memo[Template]
+        module._cx_derived.snapshot = (arrays, template) if arrays else ()
+    return module._cx_derived.snapshot or None

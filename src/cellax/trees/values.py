@@ -16,8 +16,7 @@ from cellax.base.warning import warn
 from cellax.core import pending, refs
 from cellax.core.cell import Cell
 from cellax.core.opaque import stood_for
-from cellax.core.protocol import conform, describe, ref_of, source_of, type_of, with_part
-from cellax.core.rows import Rows
+from cellax.core.protocol import conform, describe, is_part, ref_of, source_of, type_of, with_part
 from cellax.core.view import View
 from cellax.private_jax import internals
 from cellax.trees import paths
@@ -84,7 +83,7 @@ def write(tree: PyTree, values: PyTree) -> None:
 
 def put_all(values: Mapping[Cell, jax.Array]) -> None:
     """Gives cells values of their shape and dtype, as `write` and `load` do: all or none."""
-    wholes = {cell: value for cell, value in values.items() if not isinstance(cell, Rows)}
+    wholes = {cell: value for cell, value in values.items() if not is_part(cell)}
     rows = {cell: value for cell, value in values.items() if cell not in wholes}
     with refs.locked(map(ref_of, values)):
         for cell, value in rows.items():  # Only this can fail, so it runs nothing first.

@@ -1,6 +1,6 @@
 """The same model with its weights in another dtype: `view` to read them so, `astype` to copy."""
 
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,14 @@ from jax.typing import DTypeLike
 from cellax.arguments.checks import check_flag, no_cells_in
 from cellax.base import numerics
 from cellax.base.messages import refuse
-from cellax.base.types import DType, PyTree
+from cellax.base.types import DType, Index, PyTree
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
 from cellax.core.nodes import COMPOSITE, join
 from cellax.core.opaque import Composite, hides_arrays
-from cellax.core.protocol import cell_like, source_of, traits
+from cellax.core.protocol import cell_like, source_of, traits, views_in
 from cellax.core.reach import reachable_cells
-from cellax.core.view import Viewed
+from cellax.core.view import View
 from cellax.trees import paths
 from cellax.trees.ancestors import record_copy
 from cellax.trees.copying import Copier, refuse_originals
@@ -24,6 +24,40 @@ from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 
 T = TypeVar("T")
+
+
+class Narrowed(View):
+    """Read in the dtype of its one setting. A slow copy keeps more digits than it shows."""
+
+    @property
+    def dtype(self) -> DType:
+        return self._settings[0]
+
+    def _shown(self, value: jax.Array) -> jax.Array:
+        return value.astype(self.dtype)
+
+
+class Viewed(Narrowed):
+    """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
+
+    def _shown(self, value: jax.Array) -> jax.Array:
+        return super()._shown(jax.lax.stop_gradient(value) if self._settings[1] else value)
+
+    def set(self, value: object, idx: Index = ...) -> NoReturn:
+        self._refuse_to_write()
+
+    def addupdate(self, value: object, idx: Index = ...) -> NoReturn:
+        self._refuse_to_write()
+
+    def _refuse_to_write(self) -> NoReturn:
+        raise TypeError(
+            f"Cannot write to {self._describe()} through cx.view, which only reads it. Write to "
+            "the model that the view was made of."
+        )
+
+
+def stops_gradient(cell: Cell) -> bool:
+    return any(isinstance(view, Viewed) and view._settings[1] for view in views_in(cell))
 
 
 def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False) -> T:
@@ -39,15 +73,15 @@ def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False
     """
     check_flag("stop_gradient", stop_gradient, "whether the weights get no gradient")
     viewer = _Viewer(None if dtype is None else _float_dtype(dtype), bool(stop_gradient))
-    if isinstance(tree, Composite) and viewer.key in tree._cx_memo:
-        return tree._cx_memo[viewer.key]
+    if isinstance(tree, Composite) and viewer.key in tree._cx_derived.views:
+        return tree._cx_derived.views[viewer.key]
     _check_live(tree, "view")
     twin = viewer.copy(tree, "")
     refuse_originals(twin, viewer.weights, viewer.finished)
     # Equal views are one object, so they share their traces. During `__init__` a module may grow.
     for module, its_view in viewer.modules:
         if not isinstance(module, Module) or hasattr(module, "_cx_frozen"):
-            module._cx_memo[viewer.key] = its_view
+            module._cx_derived.views[viewer.key] = its_view
     return twin
 
 
@@ -55,7 +89,7 @@ class _Viewer(Copier):
     def __init__(self, dtype: DType | None, stop_gradient: bool) -> None:
         super().__init__(lambda _, leaf: leaf)
         self.dtype, self.stop_gradient = dtype, stop_gradient
-        self.key = (view, dtype, stop_gradient)
+        self.key = (dtype, stop_gradient)
         self.modules: list[tuple[Composite, Composite]] = []
         self.weights: set[int] = set()
         self.finished: list[object] = []  # What may hold the weights themselves.
@@ -63,9 +97,9 @@ class _Viewer(Copier):
     def copy(self, node: PyTree, path: str) -> PyTree:
         if isinstance(node, Cell):
             return self.twins.setdefault(id(node), self._viewed(node))
-        if isinstance(node, Composite) and self.key in node._cx_memo:
+        if isinstance(node, Composite) and self.key in node._cx_derived.views:
             self.weights.update(id(c) for _, c in reachable_cells(node) if traits(c).is_weight)
-            self.finished.append(node._cx_memo[self.key])
+            self.finished.append(node._cx_derived.views[self.key])
             return self.finished[-1]
         return super().copy(node, path)
 

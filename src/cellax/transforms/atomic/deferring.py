@@ -46,7 +46,9 @@ class Deferred:
         self._waiting = [eqn for eqn in eqns if eqn not in now]
         self._values = Environment(flat, [], as_jax_array)
         self._values.run([eqn for eqn in eqns if eqn in now], self._run_logged)
-        self.early = jax.tree.structure(early).unflatten(self._values.read(outputs[:count]))
+        self.early = jax.tree.unflatten(
+            jax.tree.structure(early), self._values.read(outputs[:count])
+        )
 
     def late(self) -> list[jax.Array]:
         return self._values.fork().run(self._waiting, self._run_logged).read(self._late)

@@ -11,17 +11,17 @@ from cellax.base import numerics
 from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
-from cellax.core.rows import Rows
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of
 from cellax.runtime.as_python import runs_as_python
 from cellax.transforms.autodiff.argnums import Arguments
-from cellax.transforms.autodiff.objective import Objective, RowsObjective
+from cellax.transforms.autodiff.member_gradient import MemberObjective, is_of_one_member
+from cellax.transforms.autodiff.objective import Objective
 from cellax.transforms.autodiff.python_objective import PythonObjective
 from cellax.transforms.transformed import Transformed
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
-from cellax.trees.rows import refuse_rows
+from cellax.trees.stack.rows import refuse_rows
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -202,11 +202,8 @@ def of_params(
     listed, options = list(params.values()), {"name": name_of(fn), **options}
     if runs_as_python():
         return PythonObjective(call, arrays, params=listed, **options)
-    if all(isinstance(cell, Rows) for cell in listed):
-        of_rows = RowsObjective(call, arrays, listed, **options)
-        if of_rows.is_complete:
-            return of_rows
-    return Objective(call, arrays, params=listed, **options)
+    kind = MemberObjective if all(map(is_of_one_member, listed)) else Objective
+    return kind(call, arrays, params=listed, **options)
 
 
 def trainable(tree: PyTree, name: str = "wrt") -> dict[str, Param]:

@@ -14,7 +14,7 @@ from cellax.base.numerics import type_text, widened
 from cellax.base.types import Arrays, DType, PyTree
 from cellax.core import refs, scope
 from cellax.core.kinds import Param
-from cellax.core.protocol import part_of, ref_of, type_of, with_part
+from cellax.core.protocol import part_of, ref_of, with_part
 from cellax.core.refs import Use
 from cellax.memory.rewrite import within_budget
 from cellax.program.annotations import Loop, Rounds
@@ -31,18 +31,18 @@ from cellax.transforms.autodiff.microbatch import (
 
 
 @dataclasses.dataclass
-class _Stage:
-    """The loss, traced for pieces of one size. `places` finds its state in the objective's."""
+class Stage:
+    """The loss, traced for pieces of one size. `indices` finds its state in the objective's."""
 
     pieces: Pieces
     program: Program
-    places: list[int]
+    indices: list[int]
 
     def __call__(
         self, state: Arrays, arrays: Arrays
     ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-        outputs, new = self.program([state[i] for i in self.places], arrays)
-        return outputs, {self.places[i]: x for i, x in zip(self.program.written, new, strict=True)}
+        outputs, new = self.program([state[i] for i in self.indices], arrays)
+        return outputs, {self.indices[i]: x for i, x in zip(self.program.written, new, strict=True)}
 
 
 class Objective:
@@ -62,19 +62,19 @@ class Objective:
         self._arrays, self._stages = arrays, []
         self._held: list[jax.Ref] = []
         self._uses: list[Use] = []
-        self._places: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
         for pieces in split_rows(arrays, point_count, microbatch):
             program = trace(lambda traced, _: call(traced), pieces.types(arrays), name=name)
             check_output(program.outputs.fill(program.output_types), name, has_aux)
             self._stages.append(
-                _Stage(pieces, program, list(map(self._place, program.refs, program.uses)))
+                Stage(pieces, program, list(map(self._index_for, program.refs, program.uses)))
             )
         self._is_split = self._stages[0].pieces.total > 1
         self._row_axes = self._find_row_axes(call) if self._is_split else {}
-        self._params = params  # Those that `as_function` takes.
-        self._wholes = params  # Those whose gradient is taken from their ref's.
-        ids = [id(ref_of(param)) for param in params]
-        self._chosen = [self._places[i] for i in ids if i in self._places]
+        # For each param that the loss uses, by its number: the index of its ref in the state.
+        ids = (id(ref_of(param)) for param in params)
+        self._used = {n: self._indices[i] for n, i in enumerate(ids) if i in self._indices}
+        self._params, self._chosen = params, list(self._used.values())
         self.reads_a_param = any(self._uses[i] & Use.READ for i in self._chosen)
         self._chosen += range(len(self._held), len(self._held) + point_count)
 
@@ -96,13 +96,13 @@ class Objective:
             axes = [row_axis(piece, aval, stage.pieces, name) for piece, aval in pairs]
         return {i: axis for i, axis in enumerate(axes) if axis is not None}
 
-    def _place(self, ref: jax.Ref, use: Use) -> int:
-        place = self._places.setdefault(id(ref), len(self._held))
-        if place == len(self._held):
+    def _index_for(self, ref: jax.Ref, use: Use) -> int:
+        index = self._indices.setdefault(id(ref), len(self._held))
+        if index == len(self._held):
             self._held.append(ref)
             self._uses.append(Use.NONE)
-        self._uses[place] |= use
-        return place
+        self._uses[index] |= use
+        return index
 
     def value_and_grad(self, scale: ArrayLike = 1.0) -> tuple[Any, list[jax.Array]]:
         """Runs the loss. The gradients, of `scale` times it, are the params' or the points'."""
@@ -116,24 +116,32 @@ class Objective:
         program = self._stages[0].program
         compiled = self._is_split or has_control_flow(program.jaxpr)
         outputs, grads = run(self._held, self._uses, pure, self._arrays, compiled=compiled)
-        found = iter(grads)
-        of_params = [
-            next(found) if id(ref) in self._places else refs.zeros_like(ref)
-            for ref in map(ref_of, self._wholes)
-        ]
-        return program.outputs.fill(outputs), [*map(part_of, self._wholes, of_params), *found]
+        found = dict(zip(self._used, grads, strict=False))
+        of_params = [self._gradient_of(param, found.get(n)) for n, param in enumerate(self._params)]
+        return program.outputs.fill(outputs), [*of_params, *grads[len(found) :]]
+
+    def _points(self, state: Arrays, arrays: Arrays) -> list[jax.Array]:
+        """What the loss is differentiated by."""
+        inputs = [*state, *arrays]
+        return [inputs[i] for i in self._chosen]
+
+    def _run_at(self, stage: Stage, state: Arrays, arrays: Arrays, points: Arrays) -> PyTree:
+        moved = _changed([*state, *arrays], dict(zip(self._chosen, points, strict=True)))
+        return stage(moved[: len(state)], moved[len(state) :])
+
+    def _gradient_of(self, param: Param, found: jax.Array | None) -> jax.Array:
+        """From that of its point, which it lacks if the loss does not use it."""
+        return part_of(param, refs.zeros_like(ref_of(param)) if found is None else found)
 
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
         """The loss at other values of the params, from the other cells as they are now."""
         with refs.annotated_as(Use.NONE):  # It reads no more than the loss itself does.
             state = [refs.load(ref) for ref in self._held]
-        places = [self._places.get(id(ref_of(param))) for param in self._params]
 
         def value(params: Sequence[jax.Array]) -> tuple[jax.Array, None]:
             moved = list(state)
-            for cell, place, x in zip(self._params, places, params, strict=True):
-                if place is not None:
-                    moved[place] = with_part(cell, state[place], x)
+            for n, i in self._used.items():
+                moved[i] = with_part(self._params[n], state[i], params[n])
             return self._run(moved, self._arrays, None)[0][0], None
 
         return lambda params: within_budget(value)(params)[0]
@@ -142,14 +150,11 @@ class Objective:
         self, state: list[jax.Array], arrays: Arrays, scale: ArrayLike | None
     ) -> tuple[Arrays, Arrays, list[jax.Array]]:
         """Pure: the outputs, the gradients unless `scale` is None, and the new state."""
-        chosen = [] if scale is None else self._chosen
         if not self._is_split:
-            outputs, grads, changes = self._piece(
-                self._stages[0], state, arrays, chosen, scale, None
-            )
+            outputs, grads, changes = self._piece(self._stages[0], state, arrays, scale, None)
             return outputs, grads, _changed(state, changes)
 
-        points = [[*state, *arrays][i] for i in chosen]
+        points = [] if scale is None else self._points(state, arrays)
         output_types = self._stages[0].program.output_types
         averaged = [i for i in range(len(output_types)) if i not in self._row_axes]
         means = {i: widened(numerics.zeros_of(output_types[i])) for i in averaged}
@@ -158,18 +163,18 @@ class Objective:
         for stage in self._stages:
 
             def body(
-                carry: PyTree, index: jax.Array, stage: _Stage = stage, state: Arrays = state
+                carry: PyTree, index: jax.Array, stage: Stage = stage, state: Arrays = state
             ) -> tuple[PyTree, dict[int, jax.Array]]:
                 means, grads, changes = carry
                 weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
                 seed = None if scale is None else scale * weight
                 outputs, grads, changes = self._piece(
-                    stage, _changed(state, changes), piece, chosen, seed, grads
+                    stage, _changed(state, changes), piece, seed, grads
                 )
                 means = {i: mean + weight * widened(outputs[i]) for i, mean in means.items()}
                 return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
 
-            written = {stage.places[i]: state[stage.places[i]] for i in stage.program.written}
+            written = {stage.indices[i]: state[stage.indices[i]] for i in stage.program.written}
             numbers, indices = stage.pieces.numbers, stage.pieces.indices()
             with annotated(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
                 (means, grads, written), rows = jax.lax.scan(body, (means, grads, written), indices)
@@ -187,53 +192,19 @@ class Objective:
         return outputs, grads, state
 
     def _piece(
-        self,
-        stage: _Stage,
-        state: Arrays,
-        arrays: Arrays,
-        chosen: list[int],
-        seed: Any,
-        totals: Arrays | None,
+        self, stage: Stage, state: Arrays, arrays: Arrays, seed: Any, totals: Arrays | None
     ) -> Any:
-        if not chosen:
+        if seed is None or not self._chosen:
             outputs, changes = stage(state, arrays)
             return outputs, [], changes
-        inputs = [*state, *arrays]
 
         def loss(points: list[jax.Array]) -> tuple[Any, Any]:
-            moved = _changed(inputs, dict(zip(chosen, points, strict=True)))
-            outputs, changes = stage(moved[: len(state)], moved[len(state) :])
+            outputs, changes = self._run_at(stage, state, arrays, points)
             return outputs[0], (outputs, changes)
 
-        points = [inputs[i] for i in chosen]
+        points = self._points(state, arrays)
         grads, (outputs, changes) = add_gradient(within_budget(loss), points, seed, totals)
         return outputs, grads, changes
-
-
-class RowsObjective(Objective):
-    """For params that are all rows of stacks, whose whole gradient would be nearly all zeros.
-
-    Zeros are added to each read of a row, and their gradient is the row's.
-    """
-
-    def __init__(
-        self,
-        call: Callable[[list[jax.Array]], PyTree],
-        arrays: Arrays,
-        params: Sequence[Param],
-        **options: Any,
-    ) -> None:
-        def nudged(arrays: list[jax.Array]) -> PyTree:
-            with scope.nudging(dict(zip(map(id, params), arrays, strict=False))):
-                return call(arrays[len(params) :])
-
-        zeros = [numerics.zeros_of(type_of(param)) for param in params]
-        super().__init__(nudged, [*zeros, *arrays], point_count=len(params), **options)
-        self._params = params
-        places = [self._places[id(r)] for r in map(ref_of, params) if id(r) in self._places]
-        self.reads_a_param = bool(places)
-        # Any other use of their stacks would have a gradient too.
-        self.is_complete = not any(self._uses[place] for place in places)
 
 
 def _changed(values: Arrays, changes: dict[int, jax.Array]) -> list[jax.Array]:

@@ -12,13 +12,13 @@ from cellax.base import numerics
 from cellax.base.numerics import widened
 from cellax.base.types import Arrays, PyTree
 from cellax.core import refs, scope
-from cellax.core.journal import Journal, NeedsTrace
 from cellax.core.kinds import Param
 from cellax.core.protocol import part_of, ref_of
 from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import Skeleton, is_numeric, split
 from cellax.program.trace import types_of
 from cellax.runtime.as_python import call_in_journal, try_as_python
+from cellax.runtime.journal import Journal, NeedsTrace
 from cellax.transforms.autodiff.microbatch import split_rows
 from cellax.transforms.autodiff.objective import Objective, check_output
 

@@ -163,19 +163,19 @@ class _Jit(Transformed):
 
     @property
     def _history(self) -> History:
-        # In the memo, so that a copy starts with no traces.
-        return self._cx_memo.get(History) or self._cx_memo.setdefault(History, History())
+        self._cx_derived.history = self._cx_derived.history or History()
+        return self._cx_derived.history
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         key, given, owner = quick_key(self, args, kwargs, self._has_static)
-        cached = owner._cx_memo.get(key)
+        cached = owner._cx_derived.traces.get(key)
         if cached is not None and is_eager():
             return cached.rebuild(cached.executable(given))
         if jit_is_disabled():
             return call_uncompiled(self._fn, args, kwargs)
         cached, arrays = self._find(args, kwargs)
         if key and cached.executable and self._is_quick(args, kwargs, given, arrays):
-            cached.keep_too(owner._cx_memo, key)
+            cached.keep_too(owner._cx_derived.traces, key)
         return cached.rebuild(cached.run(arrays))
 
     def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
@@ -223,7 +223,7 @@ class _Jit(Transformed):
             key = placement_key(key, arrays)
         owner = next((x for x in leaves if isinstance(x, Composite)), self)
 
-        cached = owner._cx_memo.get(key)
+        cached = owner._cx_derived.traces.get(key)
         if cached is None:
             if is_leaf is is_opaque and not all(map(hides_arrays, filter(is_opaque, leaves))):
                 # Snapshots are pytrees of arrays, so like ones share a trace. A function that
@@ -236,7 +236,7 @@ class _Jit(Transformed):
                     "itself, or lower it again."
                 )
             cached = self._trace(args, kwargs, is_leaf)
-            cached.keep(owner._cx_memo, key, by_identity)
+            cached.keep(owner._cx_derived.traces, key, by_identity)
             self._history.traces.add(cached)
         return cached, arrays
 

@@ -17,8 +17,14 @@ from cellax.base.types import Aval, PyTree
 from cellax.core import pending, refs, scope
 from cellax.core.cell import Cell
 from cellax.core.opaque import Composite
-from cellax.core.placeholders import behind_placeholder
-from cellax.core.protocol import invalidate, is_valid, leave_pending, ref_of, traits
+from cellax.core.protocol import (
+    behind_placeholder,
+    invalidate,
+    is_valid,
+    leave_pending,
+    ref_of,
+    traits,
+)
 from cellax.core.reach import reachable, reachable_cells
 from cellax.program.trace import Program, name_of, trace
 from cellax.transforms.lazy.first_values import FirstValues, Recipe

@@ -1,7 +1,7 @@
 """Handing a function one member of its arguments: a slice of each array, stand-ins for cells."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 
@@ -10,12 +10,10 @@ from cellax.base.types import Arrays, Aval, PyTree, PyTreeDef
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.core.protocol import describe, type_of
-from cellax.core.rows import Rows
 from cellax.program.annotations import Loop
 from cellax.program.skeleton import is_numeric
 from cellax.program.trace import Program, types_of
-from cellax.transforms.loops.resolving import call_on_rows, whole_state
-from cellax.trees.copying import substitute
+from cellax.transforms.loops.resolving import substitute_at, whole_state
 from cellax.trees.stack.stack import Stack, unwrap
 
 
@@ -34,13 +32,12 @@ class Members:
         self._given = [leaf for _, leaf in pairs]
         self._leaves = list(self._given)
         self.loop = Loop("step {} of a scan" if what == "xs" else "member {} of a map")
-        self._modules: list[
-            int
-        ] = []  # The places of the cells, modules and stacks that are mapped.
+        self._layout = axes, what, size
+        self._modules: list[int] = []  # The indices of the mapped cells, modules and stacks.
         self._sizes = {} if size is None else {size: "the size given"}
         self.arrays: list[jax.Array] = []
         self.array_axes: list[int] = []
-        self._array_places: list[int | None] = []  # None for an array inside a snapshot.
+        self._array_indices: list[int | None] = []  # None for an array inside a snapshot.
         self.cell_axes: dict[Cell, int] = {}
         for i, ((keys, leaf), axis) in enumerate(zip(pairs, axes, strict=True)):
             if axis is not None:
@@ -57,12 +54,12 @@ class Members:
             )
         (self.count,) = self._sizes
 
-    def _add(self, place: int, leaf: object, axis: int, name: str) -> None:
+    def _add(self, index: int, leaf: object, axis: int, name: str) -> None:
         if not isinstance(leaf, Opaque):
-            self._add_part(place, leaf, axis, name)
+            self._add_part(index, leaf, axis, name)
             return
-        self._leaves[place], parts, length = unwrap(leaf)
-        self._modules.append(place)
+        self._leaves[index], parts, length = unwrap(leaf)
+        self._modules.append(index)
         if length is not None:
             if axis != 0:
                 raise ValueError(f"{name} is a Stack, whose members lie along axis 0, not {axis}.")
@@ -70,7 +67,7 @@ class Members:
         for part in parts:
             self._add_part(None, part, axis, describe(part) if isinstance(part, Cell) else name)
 
-    def _add_part(self, place: int | None, part: Any, axis: int, name: str) -> None:
+    def _add_part(self, index: int | None, part: Any, axis: int, name: str) -> None:
         if not (is_numeric(part) or isinstance(part, Cell)):
             raise TypeError(f"{name} is a {type(part).__name__}, which has no axis to run over.")
         shape = getattr(part, "shape", ())
@@ -81,22 +78,19 @@ class Members:
         if not isinstance(part, Cell):
             self.arrays.append(part)
             self.array_axes.append(axis)
-            self._array_places.append(place)
+            self._array_indices.append(index)
         elif self.cell_axes.setdefault(part, axis) != axis:
             raise ValueError(
                 f"{name} is mapped along two axes, {self.cell_axes[part]} and {axis}. Pick one."
             )
 
     @property
-    def has_rows(self) -> bool:
-        return any(isinstance(cell, Rows) for cell in self.cell_axes)
+    def cells(self) -> Iterable[Cell]:
+        return self.cell_axes
 
-    def on_plain_cells(self, call: Callable[[PyTree], PyTree], name: str) -> PyTree:
-        """`call(tree)`, with plain cells for the rows of a stack that are mapped."""
-        unflatten = self._structure.unflatten
-        return call_on_rows(
-            lambda leaves: call(unflatten(leaves)), self._given, self._modules, name
-        )
+    def with_cells(self, replacements: Mapping[int, Cell]) -> Self:
+        leaves = substitute_at(self._given, self._modules, replacements)
+        return type(self)(self._structure.unflatten(leaves), *self._layout)
 
     @property
     def array_types(self) -> list[Aval]:
@@ -118,13 +112,13 @@ class Members:
 
     def builder(self, stand_ins: Sequence[Cell]) -> Callable[[Arrays], PyTree]:
         """`member`, for many calls with the same stand-ins. It copies modules only once."""
-        if None in self._array_places:
+        if None in self._array_indices:
             return lambda slices: self.member(slices, stand_ins)
         leaves: Any = self._member_leaves(self.arrays, stand_ins)
 
         def build(slices: Arrays) -> PyTree:
-            for place, piece in zip(self._array_places, slices, strict=True):
-                leaves[place] = piece
+            for index, piece in zip(self._array_indices, slices, strict=True):
+                leaves[index] = piece
             return self._structure.unflatten(leaves)
 
         return build
@@ -132,24 +126,18 @@ class Members:
     def _member_leaves(self, slices: Arrays, stand_ins: Sequence[Cell]) -> list[PyTree]:
         leaves = list(self._leaves)
         replacements: dict[int, object] = dict(zip(map(id, self.cell_axes), stand_ins, strict=True))
-        for place, array, piece in zip(self._array_places, self.arrays, slices, strict=True):
-            if place is None:
+        for index, array, piece in zip(self._array_indices, self.arrays, slices, strict=True):
+            if index is None:
                 replacements[id(array)] = piece
             else:
-                leaves[place] = piece
+                leaves[index] = piece
         given = [stood_for(self._given[i]) for i in self._modules]
         rows = self.loop if all(isinstance(x, Stack | Cell) for x in given) else None
-        twins = substitute([leaves[i] for i in self._modules], replacements, rows=rows)
-        for place, twin in zip(self._modules, twins, strict=True):
-            leaves[place] = twin
-        return leaves
+        return substitute_at(leaves, self._modules, replacements, rows=rows)
 
     def spec_entry(self) -> Hashable:
         """The explicit mesh axes, if any, over which the members are spread."""
-        types = [
-            *(type_of(cell) for cell in self.cell_axes),
-            *types_of(self.arrays),
-        ]
+        types = [*map(type_of, self.cell_axes), *types_of(self.arrays)]
         axes = [*self.cell_axes.values(), *self.array_axes]
         return next((t.sharding.spec[axis] for t, axis in zip(types, axes, strict=True)), None)
 

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from cellax.base.types import Arrays, PyTree
 from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.journal import Journal, NeedsTrace
-from cellax.core.protocol import cell_like, part_of, ref_of
-from cellax.core.rows import Rows
+from cellax.core.protocol import cell_like, is_part, part_of, ref_of
 from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import Skeleton, is_numeric, split
 from cellax.runtime.as_python import call_in_journal
+from cellax.runtime.journal import Journal, NeedsTrace
 from cellax.transforms.loops.members import Members
 from cellax.trees.frozen import thaw
 
@@ -75,5 +74,5 @@ def _check_one_way(journal: Journal, cell: Cell, row: jax.Ref) -> None:
     both = {id(ref_of(cell)), id(row)}
     if both <= journal.accessed.keys() and both & journal.written_ids:
         raise NeedsTrace
-    if isinstance(cell, Rows) and id(row) in journal.written_ids:
+    if is_part(cell) and id(row) in journal.written_ids:
         raise NeedsTrace  # A row may be chosen twice, and then it matters how it was written.

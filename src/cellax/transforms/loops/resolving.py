@@ -1,40 +1,41 @@
 """A loop or map over rows of a stack runs on stand-ins for them, which are then put back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 
 from cellax.base.types import Arrays, PyTree
 from cellax.core.cell import Cell
-from cellax.core.protocol import describe, part_of, ref_of, type_of, with_part
+from cellax.core.protocol import describe, is_part, part_of, ref_of, type_of, with_part
 from cellax.core.refs import Use
-from cellax.core.rows import Rows
 from cellax.program.trace import Program, trace
 from cellax.runtime.run import run
 from cellax.trees.copying import substitute
-from cellax.trees.stack.stack import unwrap
 
 
-def rows_among(leaves: Sequence[PyTree], places: Sequence[int]) -> list[Rows]:
-    parts = (part for i in places for part in unwrap(leaves[i]).parts)
-    return list(dict.fromkeys(part for part in parts if isinstance(part, Rows)))
+class MappedArguments(Protocol):
+    """The arguments of a loop or map."""
+
+    @property
+    def cells(self) -> Iterable[Cell]:
+        """Those that it runs over."""
+
+    def with_cells(self, replacements: Mapping[int, Cell]) -> Self:
+        """The same arguments with other cells in place of these, which go by their id."""
 
 
-def call_on_rows(
-    call: Callable[[list[PyTree]], PyTree],
-    leaves: Sequence[PyTree],
-    places: Sequence[int],
-    name: str,
-) -> PyTree:
-    """`call(leaves)`, with plain cells for the rows in the leaves at these places."""
-    rows = rows_among(leaves, places)
+M = TypeVar("M", bound=MappedArguments)
+
+
+def on_plain_cells(loop: Callable[[M], PyTree], arguments: M, name: str) -> PyTree:
+    """`loop(arguments)`, so that no loop or map has to know about rows."""
+    rows = [cell for cell in arguments.cells if is_part(cell)]
+    if not rows:
+        return loop(arguments)
 
     def on_stand_ins(_: Arrays, stand_ins: list[Cell]) -> PyTree:
-        replacements = dict(zip(map(id, rows), stand_ins, strict=True))
-        twins = dict(
-            zip(places, substitute([leaves[i] for i in places], replacements), strict=True)
-        )
-        return call([twins.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return loop(arguments.with_cells(dict(zip(map(id, rows), stand_ins, strict=True))))
 
     program = trace(on_stand_ins, [], [(row, type_of(row)) for row in rows], name)
     row_at = dict(enumerate(rows, len(program.refs)))
@@ -50,6 +51,18 @@ def call_on_rows(
 
     state = whole_state(program, program.refs, rows)
     return program.outputs.fill(run(state, program.uses, pure, [], compiled=True))
+
+
+def substitute_at(
+    leaves: Sequence[PyTree],
+    indices: Sequence[int],
+    replacements: Mapping[int, object],
+    **options: Any,
+) -> list[PyTree]:
+    """`substitute`, for only the leaves at these indices."""
+    twins = substitute([leaves[i] for i in indices], replacements, **options)
+    by_index = dict(zip(indices, twins, strict=True))
+    return [by_index.get(i, leaf) for i, leaf in enumerate(leaves)]
 
 
 def whole_state(

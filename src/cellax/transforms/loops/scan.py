@@ -32,6 +32,7 @@ from cellax.runtime.as_python import try_as_python
 from cellax.runtime.repeats import run_loop
 from cellax.transforms.loops.members import Members
 from cellax.transforms.loops.python_scan import python_scan
+from cellax.transforms.loops.resolving import on_plain_cells
 from cellax.trees.frozen import thaw
 from cellax.trees.stack.stack import Stack
 
@@ -79,30 +80,33 @@ def scan(
     policy = checked_policy(policy)
     if members.count and (done := try_as_python(lambda: python_scan(f, init, members, reverse))):
         return done.commit()
-    if members.has_rows:
-        again = functools.partial(scan, f, init, length=length, reverse=reverse, unroll=unroll)
-        return members.on_plain_cells(
-            functools.partial(again, remat=remat, policy=policy, memory=memory), name_of(f)
-        )
+    options = {"reverse": reverse, "unroll": unroll, "policy": policy}
+    traced = functools.partial(_traced_scan, f, init, remat, budget, options)
+    return on_plain_cells(traced, members, name_of(f))
+
+
+def _traced_scan(
+    f: Callable[[Any, Any], tuple[PyTree, PyTree]],
+    init: PyTree,
+    remat: int,
+    budget: int | None,
+    options: dict[str, Any],
+    members: Members,
+) -> tuple[PyTree, PyTree]:
+    order = options["reverse"], repr(options["unroll"])
     carry, carry_skeleton = split(thaw(init), is_numeric)
     program, carry = _trace_step(f, carry, carry_skeleton, members)
     state, arrays = members.state(program), [*carry, *members.arrays]
-    loop = functools.partial(
-        _Loop,
-        loop=members.loop,
-        carry_count=len(carry),
-        length=members.count,
-        reverse=reverse,
-        unroll=unroll,
-        policy=policy,
+    loop: Callable[..., _Loop] = functools.partial(
+        _Loop, loop=members.loop, carry_count=len(carry), length=members.count, **options
     )
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
         levels = [0, 1, 2, max(3, round(math.log(members.count + 1)))]
         axes = [*members.cell_axes.values(), *[None] * len(carry), *members.array_axes]
         trial = Trial(program, state, arrays, axes, backward=True)
-        remat = LoopSearch(loop, trial, budget, (repr(unroll), reverse)).remat_level(levels)
-    settings = "scan", len(program.refs), len(carry), members.count, reverse, repr(unroll), remat
+        remat = LoopSearch(loop, trial, budget, order).remat_level(levels)
+    settings = "scan", len(program.refs), len(carry), members.count, order, remat
     outputs = run_loop(program, settings, state, program.uses, loop(program, remat), arrays)
     return program.outputs.fill(outputs)
 

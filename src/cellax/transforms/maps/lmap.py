@@ -21,6 +21,7 @@ from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.run import run
 from cellax.transforms.jit.jit import jit
 from cellax.transforms.loops.members import Members
+from cellax.transforms.loops.resolving import on_plain_cells
 from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.maps.outputs import Results
@@ -62,8 +63,11 @@ class _Lmap(Map):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         members = members_of_call(self._in_axes, args, kwargs)
-        if members.has_rows and not (members.count and internals.is_eager()):
-            return self._on_plain_cells(members)
+        if members.count and internals.is_eager():  # Then it indexes rows like any other cell.
+            return self._run(members)
+        return on_plain_cells(self._run, members, name_of(self._fn))
+
+    def _run(self, members: Members) -> PyTree:
         if members.count == 0:
             return self._of_nothing(members)
         program = self._batchable(members)

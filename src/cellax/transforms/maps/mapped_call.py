@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from cellax.base.annotate import annotated
 from cellax.base.types import Arrays, PyTree
 from cellax.core.cell import Cell
+from cellax.core.merges import NO_MERGE
 from cellax.core.refs import Use
 from cellax.program.annotations import Batch
 from cellax.program.skeleton import flatten
@@ -18,7 +19,7 @@ from cellax.runtime.repeats import run_loop
 from cellax.runtime.run import Pure, run
 from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import leaf_axes, output_axis, with_axis_on
-from cellax.transforms.maps.shared_writes import Rule, SharedWrite
+from cellax.transforms.maps.shared_writes import SharedWrite
 
 
 def trace_member(fun: Callable[..., Any], members: Members, axis_name: Hashable = None) -> Program:
@@ -79,7 +80,7 @@ class MappedCall:
     def run_loop(self, pure: Pure, options: Hashable) -> Any:
         """`options` holds all that `pure` depends on beside this call."""
         axes = self.count, self.shared_count, tuple(self.in_axes), tuple(self.out_axes)
-        settings = options, axes, *(write.settings for write in self.shared_writes.values())
+        settings = options, axes, *((w.merge, w.member_use) for w in self.shared_writes.values())
         arrays = self.members.arrays
         outputs = run_loop(self.program, settings, self.state, self._uses, pure, arrays)
         return self.program.outputs.fill(outputs)
@@ -91,10 +92,7 @@ class MappedCall:
         writes = self.shared_writes
         seen = [writes[i].seen(old, index) if i in writes else old for i, old in enumerate(shared)]
         outputs, new = program([*seen, *inputs[:cell_count]], inputs[cell_count:])
-        shares = [
-            value if write.rule is Rule.SAME else write.share(shared[i], value)
-            for (i, write), value in zip(writes.items(), new, strict=False)
-        ]
+        shares = [w.merge.share(seen[i], x) for (i, w), x in zip(writes.items(), new, strict=False)]
         return outputs, new[len(writes) :], shares
 
     def batch(
@@ -106,7 +104,7 @@ class MappedCall:
         out_axes: Sequence[int | None],
     ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
         """As `member`, for several at once, with the shares added up."""
-        same = [write.rule is Rule.SAME for write in self.shared_writes.values()]
+        same = [write.merge is NO_MERGE for write in self.shared_writes.values()]
         rewritten_axes = [self.in_axes[i] for i in self.rewritten]
 
         def mapped(out_axes: Sequence[int | None], same: list[bool]) -> Any:
@@ -121,8 +119,7 @@ class MappedCall:
             self._explain(mapped, out_axes, same)
             raise
         totals = [
-            x if write.rule is Rule.SAME or x is None else write.total(x)
-            for x, write in zip(shares, self.shared_writes.values(), strict=True)
+            w.merge.total(x) for w, x in zip(self.shared_writes.values(), shares, strict=True)
         ]
         return outputs, rewritten, totals
 
@@ -144,7 +141,7 @@ class MappedCall:
     def merged(self, shared: Arrays, totals: Arrays) -> list[jax.Array]:
         pairs = zip(self.shared_writes.items(), totals, strict=True)
         return [
-            w.merged(shared[i], total, self.count) if self.count else shared[i]
+            w.merge.merged(shared[i], total, self.count) if self.count else shared[i]
             for (i, w), total in pairs
         ]
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Set
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 
@@ -15,18 +15,15 @@ from cellax.base.types import Args, Arrays, Kwargs, PyTree
 from cellax.core import scope
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque
-from cellax.core.placeholders import behind_placeholder
-from cellax.core.protocol import cell_of, describe, ref_of, traits
+from cellax.core.protocol import behind_placeholder, cell_of, describe, ref_of, traits
 from cellax.core.refs import SharedWriteError, Use
-from cellax.core.rows import Rows
 from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.loops.resolving import call_on_rows, whole_state
+from cellax.transforms.loops.resolving import on_plain_cells, substitute_at, whole_state
 from cellax.transforms.maps.axes import leaf_axes
 from cellax.transforms.maps.shared_writes import SharedWrite, is_copied_whole
 from cellax.transforms.transformed import Transformed
-from cellax.trees.copying import substitute
 from cellax.trees.stack.stack import unwrap
 
 P = ParamSpec("P")
@@ -72,13 +69,9 @@ class _ShardMap(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self._fn, args, kwargs, self._in_specs, self._options)
-        if call.has_rows:
-            return call_on_rows(
-                lambda leaves: self(*call.structure.unflatten(leaves), **kwargs),
-                flatten(args)[0],
-                call.split,
-                name_of(self._fn),
-            )
+        return on_plain_cells(self._run, call, name_of(self._fn))
+
+    def _run(self, call: "_Call") -> PyTree:
         return call.run(call.best_trace(), self._out_specs)
 
 
@@ -91,7 +84,8 @@ class _Call:
         in_specs: PyTree,
         options: dict[str, Any],
     ) -> None:
-        self.fn, self.kwargs, self.options = fn, kwargs, options
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.in_specs, self.options = in_specs, options
         self.mesh = options["mesh"] or jax.sharding.get_abstract_mesh()
         if self.mesh.empty:
             raise ValueError("shard_map needs a mesh. Pass mesh=, or use jax.set_mesh(mesh).")
@@ -120,11 +114,20 @@ class _Call:
         ]
         for i in self.split:
             self._add(i, specs[i])
-        self.has_rows = any(isinstance(cell, Rows) for cell in self.cell_specs)
 
-    def _add(self, place: int, spec: jax.P) -> None:
-        given = self.leaves[place]
-        self.leaves[place], parts, length = unwrap(given)
+    @property
+    def cells(self) -> Iterable[Cell]:
+        return self.cell_specs
+
+    def with_cells(self, replacements: Mapping[int, Cell]) -> Self:
+        args = self.structure.unflatten(
+            substitute_at(flatten(self.args)[0], self.split, replacements)
+        )
+        return type(self)(self.fn, args, self.kwargs, self.in_specs, self.options)
+
+    def _add(self, index: int, spec: jax.P) -> None:
+        given = self.leaves[index]
+        self.leaves[index], parts, length = unwrap(given)
         found = [part for part in parts if isinstance(part, Cell)]
         if length is not None:
             if length != self._size(mesh_axes(spec[0])):
@@ -206,16 +209,11 @@ class _Call:
         programs = []
 
         def call(arrays: list[jax.Array], stand_ins: list[Cell]) -> Any:
-            leaves = dict(enumerate(self.leaves)) | dict(zip(self.array_specs, arrays, strict=True))
             replacements = dict(zip(map(id, self.cell_specs), stand_ins, strict=True))
-            leaves |= dict(
-                zip(
-                    self.split,
-                    substitute([leaves[i] for i in self.split], replacements),
-                    strict=True,
-                )
-            )
-            return self.fn(*self.structure.unflatten(list(leaves.values())), **self.kwargs)
+            leaves = substitute_at(self.leaves, self.split, replacements)
+            for i, array in zip(self.array_specs, arrays, strict=True):
+                leaves[i] = array
+            return self.fn(*self.structure.unflatten(leaves), **self.kwargs)
 
         def varying(cell: Cell) -> tuple[Hashable, ...]:
             is_chosen = differing is None or cell in differing or cell in self.cell_specs
@@ -276,15 +274,13 @@ class _Call:
                 writes[i].seen(x, jax.lax.axis_index(across[i])) if i in writes else x
                 for i, x in enumerate(old)
             ]
-            seen = [
-                as_type(x, ref.inner_aval)
-                for x, ref in zip(seen, program.jaxpr.in_avals, strict=False)
-            ]
-            outputs, new = program(seen, blocks[len(old) :])
-            new = [
-                self._merged(writes[i], old[i], x, across[i]) if i in writes else x
-                for i, x in zip(program.written, new, strict=True)
-            ]
+            types = (ref.inner_aval for ref in program.jaxpr.in_avals[: len(old)])
+            outputs, new = program(list(map(as_type, seen, types)), blocks[len(old) :])
+            for n, i in enumerate(program.written):
+                if i in writes:
+                    merge = writes[i].merge
+                    total = merge.total_across(merge.share(seen[i], new[n]), across[i])
+                    new[n] = merge.merged(old[i], total, self._size(across[i]))
             return outputs, [
                 x[None] if one_member[i] else x for i, x in zip(program.written, new, strict=True)
             ]
@@ -302,13 +298,6 @@ class _Call:
 
         uses = [writes[i].use if i in writes else use for i, use in enumerate(program.uses)]
         return program.outputs.fill(run(state, uses, pure, self.arrays, compiled=True))
-
-    def _merged(
-        self, write: SharedWrite, old: jax.Array, new: jax.Array, axes: tuple[Hashable, ...]
-    ) -> jax.Array:
-        share = write.share(old, new)
-        total = new if share is None else write.total_across(share, axes)
-        return write.merged(old, total, self._size(axes))
 
 
 def _differing(program: Program) -> frozenset[Cell]:

@@ -12,14 +12,15 @@ from cellax.arguments.checks import check_count, check_flag
 from cellax.arguments.transforms import check_unroll, parse_size
 from cellax.base import numerics
 from cellax.base.types import Arrays, DType, PyTree
+from cellax.core.merges import Merge
 from cellax.memory.blocks import Sliced, run_in_blocks
 from cellax.memory.loop_search import LoopSearch
 from cellax.memory.trial import Trial
 from cellax.program.trace import Program
 from cellax.runtime.run import Pure
-from cellax.transforms.maps.axes import members_of_call, with_axis_on
+from cellax.transforms.loops.members import Members
+from cellax.transforms.maps.axes import with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
-from cellax.transforms.maps.shared_writes import Rule, SharedWrite
 from cellax.transforms.maps.vmap import Map
 
 P = ParamSpec("P")
@@ -75,10 +76,7 @@ class _Smap(Map):
         super().__init__(fun, in_axes, out_axes)
         self._size, self._budget, self._options = size, budget, options
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        members = members_of_call(self._in_axes, args, kwargs)
-        if members.has_rows:
-            return self._on_plain_cells(members)
+    def _run(self, members: Members) -> PyTree:
         program = trace_member(self._fn, members)
         call = MappedCall(program, members, self._out_axes, "smap")
         loop, size = _Loop(call, *self._options), self._size
@@ -109,18 +107,15 @@ class _Sum(NamedTuple):
         return _Sum(total, jnp.where(jnp.isfinite(cut), cut, 0))
 
 
-def _first_total(write: SharedWrite, zeros: jax.Array | None) -> _Sum:
-    if zeros is not None and write.is_extreme:
-        return _Sum(jnp.full_like(zeros, write.no_share(zeros.dtype)), None)
-    return _Sum.of(zeros, True)
+def _first_total(merge: Merge, zeros: jax.Array | None) -> _Sum:
+    start = None if zeros is None else jnp.full_like(zeros, merge.empty_total(zeros.dtype))
+    return _Sum.of(start, merge.is_sum)
 
 
-def _next_total(write: SharedWrite, so_far: _Sum, x: Any) -> _Sum:
-    return (
-        _Sum(write.total(jnp.stack([so_far.total, x])), None)
-        if write.is_extreme
-        else so_far.plus(x)
-    )
+def _next_total(merge: Merge, so_far: _Sum, x: jax.Array | None) -> _Sum:
+    if merge.is_sum or x is None:
+        return so_far.plus(x)
+    return _Sum(merge.total(jnp.stack([so_far.total, x])), None)
 
 
 class _Loop:
@@ -149,9 +144,8 @@ class _Loop:
     ) -> tuple[PyTree, Arrays]:
         call, count = self.call, self.call.count
         shared, inputs = state[: call.shared_count], [*state[call.shared_count :], *arrays]
-        writes = call.shared_writes.values()
-        has_mean = any(write.rule is Rule.MEAN for write in writes)
-        if size == 1 and (has_mean or None in call.out_axes):
+        merges = [write.merge for write in call.shared_writes.values()]
+        if size == 1 and (any(merge.is_average for merge in merges) or None in call.out_axes):
             jax.eval_shape(functools.partial(call.whole, program), state, arrays)  # Only to check.
         # A block may not divide among the devices, so an explicitly sharded axis is gathered.
         spread = call.members.spec_entry()
@@ -179,7 +173,7 @@ class _Loop:
                 _Sum(x, None) if call.out_axes[i] is None else total.plus(x)
                 for i, total, x in zip(self.carried, carry[0], folded, strict=True)
             ]
-            return (kept, list(map(_next_total, writes, carry[1], totals))), blocks
+            return (kept, list(map(_next_total, merges, carry[1], totals))), blocks
 
         def first_carry(start: jax.Array) -> Any:
             return block(
@@ -196,7 +190,7 @@ class _Loop:
                 _Sum.of(x, call.out_axes[i] is not None)
                 for i, x in zip(self.carried, zeros[0], strict=True)
             ],
-            list(map(_first_total, writes, zeros[1])),
+            list(map(_first_total, merges, zeros[1])),
         )
         axes: Any = [call.out_axes[i] for i in self.filled]
         types = [

@@ -10,6 +10,7 @@ from cellax.base.types import PyTree
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import name_of
 from cellax.transforms.loops.members import Members
+from cellax.transforms.loops.resolving import on_plain_cells
 from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.transformed import Transformed
@@ -45,6 +46,8 @@ def vmap(
 
 
 class Map(Transformed):
+    _axis_size: int | None = None
+
     def __init__(self, fun: Callable[..., Any], in_axes: PyTree, out_axes: PyTree) -> None:
         check_function(fun, "fun")
         super().__init__(fun)
@@ -52,10 +55,11 @@ class Map(Transformed):
         check_axes(out_axes, "out_axes")
         self._in_axes, self._out_axes = in_axes, out_axes
 
-    def _on_plain_cells(self, members: Members) -> PyTree:
-        return members.on_plain_cells(lambda call: self(*call[0], **call[1]), name_of(self._fn))
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        members = members_of_call(self._in_axes, args, kwargs, self._axis_size)
+        return on_plain_cells(self._run, members, name_of(self._fn))
+
+    def _run(self, members: Members) -> PyTree:
         raise NotImplementedError
 
 
@@ -71,10 +75,7 @@ class _Vmap(Map):
         super().__init__(fun, in_axes, out_axes)
         self._axis_name, self._axis_size = axis_name, axis_size
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        members = members_of_call(self._in_axes, args, kwargs, self._axis_size)
-        if members.has_rows:
-            return self._on_plain_cells(members)
+    def _run(self, members: Members) -> PyTree:
         program = trace_member(self._fn, members, self._axis_name)
         call = MappedCall(program, members, self._out_axes, "vmap", self._axis_name)
         return call.run(

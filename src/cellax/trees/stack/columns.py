@@ -9,9 +9,8 @@ from cellax.base import numerics
 from cellax.base.types import PyTree
 from cellax.core import refs
 from cellax.core.cell import Cell
-from cellax.core.protocol import cell_like, describe
+from cellax.core.protocol import cell_like, describe, is_part
 from cellax.core.reach import reachable, reachable_cells
-from cellax.core.rows import Rows
 from cellax.program.trace import trace
 from cellax.trees.copying import substitute
 from cellax.trees.matching import Match
@@ -22,7 +21,7 @@ Columns = dict[Cell, list[Cell]]
 
 def without_rows(members: list[PyTree]) -> list[PyTree]:
     """Members that are rows of another stack, as copies. Rows that all of them have are shared."""
-    found = [{c for c in cell_paths(member) if isinstance(c, Rows)} for member in members]
+    found = [{c for c in cell_paths(member) if is_part(c)} for member in members]
     shared = set.intersection(*found) if len(found) > 1 else set()
     return [
         substitute(member, {id(c): cell_like(c, c.get()) for c in rows - shared})

@@ -27,7 +27,6 @@ from cellax.core.protocol import (
     stack_depths,
     traits,
 )
-from cellax.core.rows import Choice, Rows, as_index, shape_of
 from cellax.core.scope import serials
 from cellax.private_jax import internals
 from cellax.trees import paths
@@ -35,7 +34,6 @@ from cellax.trees.ancestors import record_copy
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
 from cellax.trees.paths import cell_paths, cells
-from cellax.trees.rows import choice_of
 from cellax.trees.stack.columns import (
     Columns,
     columns_of,
@@ -43,6 +41,7 @@ from cellax.trees.stack.columns import (
     traced_arrays,
     without_rows,
 )
+from cellax.trees.stack.rows import Choice, Rows, as_index, choice_of, shape_of
 from cellax.trees.values import put_all
 
 _MERGED = (
@@ -67,9 +66,7 @@ class Stack(Module):
     """
 
     _tree: PyTree  # A member, but with stacked cells.
-    _stacked: tuple[
-        Cell | jax.Array, ...
-    ]  # Those cells; in a snapshot, the arrays that stand for them.
+    _stacked: tuple[Cell | jax.Array, ...]  # Those cells or, in a snapshot, their arrays.
     _count: int
     _cx_has_members = True
 
@@ -90,7 +87,8 @@ class Stack(Module):
         columns = columns_of(members)
         for first, column in list(columns.items()):
             old = [cell for cell in column if traits(cell).serial < first_serial]
-            if column[1] is first if count > 1 else old:
+            is_shared = column[1] is first if count > 1 else bool(old)
+            if is_shared:
                 del columns[first]
             elif old:
                 raise ValueError(
@@ -139,9 +137,8 @@ class Stack(Module):
                     f"A member of a Stack keeps rows of its own stack, at '{path}'. Keep the "
                     "index, and take the rows where they are used."
                 )
-        substitute(
-            first, dict.fromkeys(map(id, columns), jnp.zeros(()))
-        )  # Fail before any cell ends.
+        # A member that cannot be copied must fail before any cell ends.
+        substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))
         stacked, listed = traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
             path = next(iter(listed.get(cell, ())), "")
@@ -223,10 +220,10 @@ class Stack(Module):
     def _part(self, part: object) -> Any:
         if not isinstance(part, Module):
             return part
-        if id(part) not in self._cx_memo:
-            stack = self._cx_memo[id(part)] = Composite.__new__(Stack)
+        if id(part) not in self._cx_derived.parts:
+            stack = self._cx_derived.parts[id(part)] = Composite.__new__(Stack)
             stack.__setstate__({"_tree": part, "_stacked": self._stacked, "_count": self._count})
-        return self._cx_memo[id(part)]
+        return self._cx_derived.parts[id(part)]
 
     def __getitem__(self, index: Index) -> Any:
         """A member, or a stack of this class, on rows of the same cells. It may be traced."""
@@ -234,8 +231,9 @@ class Stack(Module):
         # The rows of a snapshot are arrays, which may belong to a trace.
         if numerics.is_traced(choice) or not all(isinstance(x, Cell) for x in self._stacked):
             return self._rows(choice)
-        # Equal rows are one object, so they share their traces. Lists of rows are without number.
-        known = self._cx_memo.setdefault(Rows, {})
+        # Equal rows are one object, so that they share their traces. Only the latest are kept,
+        # since a loop may pass a new list of rows each time.
+        known = self._cx_derived.rows
         known[choice] = known.pop(choice) if choice in known else self._rows(choice)
         if len(known) > self._count + _MOST_CHOICES_KEPT:
             del known[next(iter(known))]

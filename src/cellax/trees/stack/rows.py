@@ -1,7 +1,8 @@
-"""Rows of a stacked cell, as a view of it."""
+"""Rows of a stacked cell, as a view of it: choosing, reading and writing them."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ import numpy as np
 
 from cellax.base import fence, numerics, placement
 from cellax.base.types import Aval, Index
-from cellax.core import indexing, refs, scope
+from cellax.core import indexing, refs
+from cellax.core.cell import Cell
+from cellax.core.protocol import describe, traits
 from cellax.core.view import View
 
 # One row, a run of them, or any. Only a traced array is kept as an array.
@@ -19,7 +22,7 @@ Choice = int | range | tuple[int, ...] | jax.Array
 class Rows(View):
     """`source[choice]`, where `choice` is its one setting."""
 
-    _is_listed = True
+    _is_part = True
 
     @functools.cached_property
     def _index(self) -> Index:
@@ -34,39 +37,30 @@ class Rows(View):
     def sharding(self) -> jax.sharding.Sharding:
         return placement.following(self._source.sharding, self._source.shape, self.shape)
 
+    @property
+    def is_one_row(self) -> bool:
+        return self.ndim < self._source.ndim
+
     def _shown(self, value: jax.Array) -> jax.Array:
         return value[self._index]
 
     def _put(self, whole: jax.Array, rows: jax.Array, use: refs.Use) -> jax.Array:
-        """The source's value with these rows in place of ours, after this use of them."""
-        cell = refs.owners[id(self._live_ref())]
-        self._check_write(whole, replaces=not ((not cell._saved) and use == refs.Use.ADD))
-        is_array = numerics.is_array(self._index) and self._index.ndim
-        may_repeat = is_array and (numerics.is_traced(self._index) or (not cell._saved))
-        adds = use & refs.Use.CHANGE == refs.Use.ADD and jnp.issubdtype(self.dtype, jnp.number)
-        new = indexing.updated(whole, self._index, rows, "set")
-        if may_repeat and cell._merge in ("max", "min") and ((not cell._saved) or not adds):
-            return indexing.updated(new, self._index, rows, cell._merge)
-        if may_repeat and adds:
-            old = self._shown(whole)
-            added = jnp.where(jnp.isinf(old) & (rows == old), 0, rows - old)
-            if not cell._saved:
-                added = indexing.updated(jnp.zeros_like(whole), self._index, added, "add")
-                return numerics.add_exactly(whole, added)
-            return indexing.updated(whole, self._index, added, "add")
-        return new
+        merge, (choice,) = traits(self).merge, self._settings
+        self._check_write(whole, replaces=not (merge.accumulates and use == refs.Use.ADD))
+        if _repeats(choice) or (numerics.is_traced(choice) and choice.ndim):
+            return merge.into_rows(whole, self._index, rows, use)
+        return indexing.updated(whole, self._index, rows, "set")
 
     def get(self, idx: Index = ...) -> jax.Array:
         indexing.check_bounds(idx, self.shape, self._live_ref())
-        if (nudge := scope.current.nudges.get(id(self))) is not None:
-            with refs.annotated_as(refs.Use.NONE):
-                return (self._read(...) + nudge)[idx]
-        return self._read(idx)
+        # A weight's row is read whole, which lets its gradient stay as small as the row.
+        return self._read(...)[idx] if idx is not ... and traits(self).is_weight else self._read(idx)
 
     def _read(self, idx: Index) -> jax.Array:
         if not self._extends(idx):
             return self._read(...)[idx]
-        value = self._source.get(self._extended(idx))
+        read = self._source._read if isinstance(self._source, Rows) else self._source.get
+        value = read(self._extended(idx))
         # Else XLA may fuse this read into the write of another cell, and copy our stack to keep it.
         is_fusable = numerics.is_traced(value) and numerics.is_inexact(value.dtype)
         is_large = self._source.size * value.dtype.itemsize >= fence.WORTH_A_FENCE and value.size
@@ -94,8 +88,7 @@ class Rows(View):
     def _extends(self, idx: Index) -> bool:
         """Whether `source[row, *idx]` means `source[row][idx]`, so that no row is copied."""
         entries = idx if isinstance(idx, tuple) else (idx,)
-        is_one_row = self.ndim < self._source.ndim
-        return idx is ... or (is_one_row and all(map(indexing.is_basic, entries)))
+        return idx is ... or (self.is_one_row and all(map(indexing.is_basic, entries)))
 
     def _extended(self, idx: Index) -> Index:
         return self._index if idx is ... else (self._index, *(idx if type(idx) is tuple else [idx]))
@@ -105,16 +98,63 @@ class Rows(View):
 
     def _check_write(self, whole: jax.Array | None, *, replaces: bool) -> None:
         (choice,) = self._settings
-        if replaces and isinstance(choice, tuple) and len(set(choice)) < len(choice):
+        if replaces and _repeats(choice):
             raise ValueError(
                 f"The rows {list(choice)} repeat, so one write to {self._describe()} would undo "
                 "another. Choose each row once."
             )
         ref = self._live_ref()
-        if numerics.is_traced(choice) and refs.owners[id(ref)]._merge == "mean":
+        if numerics.is_traced(choice) and traits(self).merge.is_average:
             with refs.annotated_as(refs.Use.NONE):
                 whole = refs.load(ref) if whole is None else whole
             _refuse_a_row_for_each_member(self._describe(), choice, whole)
+
+
+def choice_of(index: Index, count: int) -> Choice:
+    """`index` in one form, so that equal choices compare equal. Known rows must be in range."""
+    if isinstance(index, slice):
+        if any(map(numerics.is_traced, (index.start, index.stop, index.step))):
+            raise TypeError(
+                "A slice of a Stack needs known bounds. For traced ones, pass the rows: "
+                "stack[start + jnp.arange(length)]."
+            )
+        return range(count)[index]
+    rows = _as_array(index, count)
+    if numerics.is_traced(rows):
+        return rows
+    for row in rows.ravel().tolist():
+        if not -count <= row < count:
+            raise IndexError(f"Index {row} is out of range for a Stack of {count} members.")
+    rows = rows.astype(np.int64) % max(count, 1)
+    return tuple(rows.tolist()) if rows.ndim else operator.index(rows)
+
+
+def _as_array(index: Index, count: int) -> Index:
+    if numerics.is_array(index) or isinstance(index, int | list | range):
+        is_traced = any(map(numerics.is_traced, jax.tree.leaves(index)))
+        rows = jnp.asarray(index) if is_traced else np.asarray(index)
+        if rows.dtype == bool and rows.shape == (count,) and not is_traced:
+            return np.flatnonzero(rows)
+        if rows.ndim <= 1 and (jnp.issubdtype(rows.dtype, jnp.integer) or not rows.size):
+            return rows
+    given = numerics.type_text(index) if numerics.is_array(index) else repr(index)
+    raise TypeError(
+        f"A Stack takes an integer, a slice, or a list or vector of integers, not {given}. For a "
+        "cell by its path, use cx.cells(stack)[path]."
+    )
+
+
+def refuse_rows(found: Mapping[str, Cell], action: str, remedy: str) -> None:
+    for path, cell in found.items():
+        if isinstance(cell, Rows):
+            raise TypeError(
+                f"{action} takes whole cells, but '{path}' is only rows of {describe(cell)}. Give "
+                f"it the whole stack{remedy}, or separate copies from stack.unstack()."
+            )
+
+
+def _repeats(choice: Choice) -> bool:
+    return isinstance(choice, tuple) and len(set(choice)) < len(choice)
 
 
 def as_index(choice: Choice) -> Index:

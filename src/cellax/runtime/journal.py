@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from cellax.core import scope
+from cellax.base.numerics import is_traced
+from cellax.core import refs, scope
+from cellax.core.protocol import cell_of
 from cellax.private_jax import internals
 
 # A journal holds no lock on its cells, so only one thread may have one open.
@@ -17,14 +19,14 @@ class NeedsTrace(BaseException):
     """The function cannot go on as plain Python. No `except Exception` of the user's may see it."""
 
 
-class Journal:
+class Journal(refs.Mode):
     """The values that stand for the cells' own, by the id of their refs. They may be tracers."""
 
     def __init__(self, first: Iterable[tuple[jax.Ref, jax.Array]] = ()) -> None:
-        self._outer: Journal | None = scope.current.journal
+        self._outer: Journal | None = scope.current.mode
         self._trace = internals.current_trace()
-        self.began_eagerly: bool = (
-            self._outer.began_eagerly if self._outer else internals.is_eager()
+        self._began_eagerly: bool = (
+            self._outer._began_eagerly if self._outer else internals.is_eager()
         )
         self.values = {id(ref): value for ref, value in first}
         self.accessed: dict[int, jax.Ref] = {}  # In the order of their first use.
@@ -34,11 +36,23 @@ class Journal:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["Journal"]:
-        with _one_thread, scope.journaling(self):
+        with _one_thread, scope.in_mode(self):
             yield self
 
-    def read(self, ref: jax.Ref) -> jax.Array | None:
-        """None if the ref's own value holds."""
+    def create(self, value: jax.Array, kind: str | None, stay: bool) -> jax.Ref:
+        if not internals.has_values():
+            raise NeedsTrace
+        with internals.outside_maps(), scope.in_mode(None):
+            ref = refs.create(internals.primal_outside(None, value), kind, stay=stay)
+        self.add_new(ref, value, has_gradient=kind != refs.NO_GRADIENT)
+        return ref
+
+    def add_new(self, ref: jax.Ref, value: jax.Array, *, has_gradient: bool) -> None:
+        self.made[id(ref)], self.values[id(ref)] = ref, self._own(value, has_gradient)
+
+    def load(self, ref: jax.Ref) -> jax.Array:
+        if cell_of(ref) is None:
+            return super().load(ref)
         # A trace that stages would keep the value, and JAX may use that trace again.
         if internals.traces_since(self._trace, maps=True) is None:
             raise NeedsTrace
@@ -49,14 +63,24 @@ class Journal:
             if id(ref) in journal.values:
                 return journal.values[id(ref)]
             journal = journal._outer
-        return None
+        if is_traced(ref) or not self._began_eagerly:
+            return super().load(ref)
+        with internals.outside_maps(), scope.in_mode(None):
+            return refs.load(ref)
 
-    def write(self, ref: jax.Ref, value: jax.Array, *, has_gradient: bool) -> None:
-        self.accessed[id(ref)], self.values[id(ref)] = ref, self._own(value, has_gradient)
+    def store(self, ref: jax.Ref, value: jax.Array) -> None:
+        if cell_of(ref) is None:
+            return super().store(ref, value)
+        if is_traced(ref) or is_traced(value):
+            value = refs.as_stored(ref, value)
+        elif not refs.is_on_host(ref):
+            with internals.outside_maps():
+                value = refs.copy_for(ref, value)
+        self.accessed[id(ref)], self.values[id(ref)] = ref, self._own(value, refs.has_gradient(ref))
         self.written_ids.add(id(ref))
 
-    def note_new(self, ref: jax.Ref, value: jax.Array, *, has_gradient: bool) -> None:
-        self.made[id(ref)], self.values[id(ref)] = ref, self._own(value, has_gradient)
+    def before_buffer_use(self) -> None:
+        raise NeedsTrace
 
     def _own(self, value: jax.Array, has_gradient: bool) -> jax.Array:
         """`value`, which must outlive the transforms of JAX's that began after this journal."""
