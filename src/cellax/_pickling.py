@@ -11,8 +11,7 @@ import numpy as np
 
 from cellax.core.opaque import Handle
 from cellax.core.refs import SharedWriteError
-from cellax.core.rows import Rows
-from cellax.core.view import Narrowed, View, Viewed
+from cellax.core.view import View
 from cellax.diagnose.explanation import Explanation
 from cellax.runtime.run import run_compiled
 from cellax.runtime.signature import Parameters
@@ -34,6 +33,8 @@ from cellax.trees.calls import call_annotated
 from cellax.trees.frozen import FrozenDict, FrozenList
 from cellax.trees.module import _Freezing
 from cellax.trees.snapshot import Template, _Hole
+from cellax.trees.stack.rows import Rows
+from cellax.trees.views import Narrowed, Viewed
 
 # Earlier releases wrote the path of the source file. Each entry is such a path, then its names.
 _OLD_NAMES = """

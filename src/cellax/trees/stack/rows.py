@@ -54,7 +54,9 @@ class Rows(View):
     def get(self, idx: Index = ...) -> jax.Array:
         indexing.check_bounds(idx, self.shape, self._live_ref())
         # A weight's row is read whole, which lets its gradient stay as small as the row.
-        return self._read(...)[idx] if idx is not ... and traits(self).is_weight else self._read(idx)
+        return (
+            self._read(...)[idx] if idx is not ... and traits(self).is_weight else self._read(idx)
+        )
 
     def _read(self, idx: Index) -> jax.Array:
         if not self._extends(idx):
