@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import chardet
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from bs4 import UnicodeDammit
 from huggingface_hub import snapshot_download
 from llama import COMPANIONS, Decoder, Llama
 from tokenizers import Tokenizer
@@ -22,8 +22,6 @@ from tqdm import tqdm
 import cellax as cx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Left to choose among all code pages, chardet takes some English texts for other languages.
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 ADAPTED = ["layers.self_attn.q_proj", "layers.self_attn.v_proj"]
 
 
@@ -89,14 +87,16 @@ class Trainer(cx.Module):
 
 
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)
-    encoding = found["encoding"] or "utf-8"  # It has no answer for a log full of colour codes.
-    if not (raw.isascii() or encoding.lower().startswith("utf")):
-        print(f"{path} is read as {encoding}.", file=sys.stderr)
-    text = raw.decode(encoding, errors="replace")
+    # A byte order mark decides. Without one, the library takes the first of these that fits.
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup
     if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, so it is not a text file. Save it as UTF-8 text.")
+        raise ValueError(
+            f"{path} has NUL bytes, so it is not a text file, or is UTF-16 with no byte order "
+            "mark. Save it as UTF-8 text."
+        )
+    if text and not decoded.original_encoding.startswith("utf"):
+        print(f"{path} is not UTF-8, and is read as {decoded.original_encoding}.", file=sys.stderr)
     if not text.strip():
         raise ValueError(f"{path} is empty. Give a file with some text to learn from.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

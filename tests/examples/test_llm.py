@@ -278,7 +278,7 @@ def test_the_sample_stops_at_any_end_token(folder, tmp_path, monkeypatch, capsys
     assert capsys.readouterr().out.endswith(f"Sample: {sample}\n")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -288,14 +288,13 @@ def test_the_sample_stops_at_any_end_token(folder, tmp_path, monkeypatch, capsys
     ],
     ids=["punctuation", "Portuguese", "late accent"],
 )
-def test_text_is_not_taken_for_another_code_page(tmp_path, encoding, text):
+def test_text_is_not_taken_for_another_code_page(tmp_path, capsys, encoding, text):
     (tmp_path / "text").write_text(text, encoding)
     assert finetune_llm.read_text(tmp_path / "text") == text
+    assert ("is read as windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_loads_as_people_save_it(tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
@@ -310,6 +309,7 @@ def test_text_loads_as_people_save_it(tmp_path, encoding, newline):
         (b"a b c", "has 3 tokens"),
         (b"PK\0\0\0\0", "not a text file"),
         (b"one stray \0 in a longer text!", "NUL"),
+        (TEXT.encode("utf-16-le"), "no byte order mark"),
         (None, "No such file"),
     ],
 )
