@@ -41,6 +41,9 @@ class _Piece:
     encodings: dict[str, Encoding]
     conversion: Conversion | None = None
 
+    def within(self, value: np.ndarray) -> np.ndarray:
+        return np.asarray(value[self.index])
+
 
 def save(
     path: str | os.PathLike[str],
@@ -147,7 +150,7 @@ def _plan_conversions(cell: Cell, pieces: list[_Piece], convert: Convert) -> Non
         return
     value = _get(cell)
     for piece in pieces:
-        conversion = Conversion(convert, piece.path, value[*piece.index, ...])
+        conversion = Conversion(convert, piece.path, piece.within(value))
         if not conversion.changes_nothing:
             piece.conversion = conversion
             piece.encodings = {name: s.encoding for name, s in conversion.summaries.items()}
@@ -171,7 +174,7 @@ def _write(file: BinaryIO, cell: Cell, pieces: list[_Piece], starts: dict[str, i
         return
     value = _get(cell)
     for piece in pieces:
-        part = value[*piece.index, ...]
+        part = piece.within(value)
         arrays = piece.conversion.again(part) if piece.conversion else {piece.path: part}
         for name, array in arrays.items():
             if name in starts:
