@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 SOAK ?= 1
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo dream test soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
+.PHONY: demo dream test test-long soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -13,11 +14,13 @@ dream: $(VENV)/.examples
 	$(BIN)/python examples/dreamer $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) --maxprocesses 8 -m "not long" $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(PYTEST) --maxprocesses 8 -m long $(ARGS)
 
 soak: $(VENV)/.dev
-	CELLAX_SOAK=$(SOAK) $(BIN)/python -m pytest -q -n auto --dist worksteal \
-		tests/oracle tests/life tests/calls tests/budgets $(ARGS)
+	CELLAX_SOAK=$(SOAK) $(PYTEST) tests/oracle tests/life tests/calls tests/budgets $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

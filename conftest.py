@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import random
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,40 @@ def _quick_collections():
     """JAX's caches grow large, and the collector need not walk them again and again."""
     gc.collect()
     gc.freeze()
+
+
+def _sample(cases, count):
+    """Picks cases that between them hold as many values of each parameter as they can.
+
+    The seed holds the version of JAX, so each version runs other cases.
+    """
+    rest, picked, uses = list(cases), [], collections.Counter()
+    random.Random(f"{cases[0].originalname} on JAX {jax.__version__}").shuffle(rest)
+    for _ in range(count):
+        case = min(rest, key=lambda case: sum(uses[value] for value in _values(case)))
+        rest.remove(case)
+        picked.append(case)
+        uses.update(_values(case))
+    return picked
+
+
+def _values(case):
+    return [(name, repr(value)) for name, value in case.callspec.params.items()]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as `long` those cases of a `sampled` test that are not in its sample."""
+    cases = yield
+    if isinstance(cases, list) and cases and (marker := cases[0].get_closest_marker("sampled")):
+        (count,) = marker.args
+        if count >= len(cases):
+            raise ValueError(f"{cases[0].nodeid}: a sample of {count} leaves out no case.")
+        picked = _sample(cases, count)
+        for case in cases:
+            if case not in picked:
+                case.add_marker(pytest.mark.long)
+    return cases
 
 
 def pytest_terminal_summary(terminalreporter):

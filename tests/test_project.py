@@ -66,15 +66,25 @@ def test_each_public_name_has_an_example_and_a_place_in_the_manual(module):
         assert re.search(rf"`(cx\.|cellax\.)?{name}\b", manual), name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs_and_links_resolve(page, tmp_path, monkeypatch):
+def test_the_code_in_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_page("README.md")["losses"]) == 100
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_in_the_docs_resolve(page):
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_the_code_in_the_docs_runs_on_one_device(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = f"""
@@ -105,7 +115,7 @@ def test_each_other_block_in_the_docs_is_a_command_that_exists(page):
             assert rest[0] in [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_the_readme_runs_as_plain_python():
     code = f"""
         import sys
@@ -116,6 +126,7 @@ def test_the_readme_runs_as_plain_python():
     in_new_process(code, JAX_DISABLE_JIT="1")
 
 
+@pytest.mark.long
 def test_the_output_on_the_debugging_page_is_real(capsys):
     def plain(text):  # The page's code has no file of its own.
         return re.sub(r"\S+\.(py|md):\d+", "", text)

@@ -49,7 +49,7 @@ def use(x: jax.Array, layer: cx.nn.Linear, values: Grads) -> None:
 """
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_transforms_keep_signatures_and_results(tmp_path, pytestconfig):
     pytest.importorskip("mypy", reason="Only the dev extra has it.")
     (tmp_path / "program.py").write_text(PROGRAM)

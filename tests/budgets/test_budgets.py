@@ -31,6 +31,7 @@ QUICK = [
 ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(len(QUICK)))
 def test_random_budgets(seed):
     case = draw(seed, **QUICK[seed])
@@ -60,7 +61,7 @@ def search(**fixed):
 
 
 @pytest.mark.usefixtures("no_earlier_choices")
-@pytest.mark.once
+@pytest.mark.long
 def test_the_search_catches_a_plan_without_donation(monkeypatch):
     jit = jax.jit
 
@@ -74,7 +75,7 @@ def test_the_search_catches_a_plan_without_donation(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_earlier_choices")
-@pytest.mark.once
+@pytest.mark.long
 def test_the_search_catches_a_plan_without_shardings(monkeypatch):
     monkeypatch.setattr(trial.Trial, "_sharding", lambda *_: None)
     with pytest.raises(AssertionError, match="miss a budget"):

@@ -56,6 +56,7 @@ def check_step(case):
     return used / plain
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fields", QUICK, ids=lambda fields: fields["model"])
 def test_random_steps(fields):
     assert check_step(draw_step(0, **SMALL | fields)) <= 0.8
@@ -66,7 +67,7 @@ def test_many_random_steps(seed):
     check_step(draw_step(seed))
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_the_search_catches_a_callback_that_is_repeated(monkeypatch):
     monkeypatch.setattr(rewrite, "must_run_once", lambda _: False)
     case = draw_step(0, **SMALL | {"model": "recurrent", "callback": "pure", "share": 0.5})

@@ -55,6 +55,7 @@ class Learner(cx.Module):
 BATCH = normal(6, 2)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("remat", "microbatch"), [(0, None), (1, 4), (2, None), (3, None)])
 def test_the_layer_and_the_pass_in_a_scan(remat, microbatch):
     learner = Learner(remat, microbatch)
@@ -122,6 +123,7 @@ def total(f):
     return lambda x: f(x).sum()  # <call>
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("grad", [cx.grad, jax.grad, cx.jacfwd])
 @pytest.mark.parametrize(
     ("f", "x", "operation", "backward"),
@@ -138,7 +140,7 @@ def total(f):
 )
 def test_backward_means_that_the_function_does_not_run_it(grad, f, x, operation, backward):
     found = cx.explain(grad(f), jnp.float32(x))
-    if operation == "pow" and not backward:  # Its slope is NaN too, by a pow of its own.
+    if operation == "pow" and not backward:  # Its derivative is NaN too, by a pow of its own.
         assert cx.explain(f, jnp.float32(x)).backward is False
         found = cx.explain(cx.value_and_grad(f), jnp.float32(x))
     assert (found.operation, found.backward) == (operation, backward)
@@ -187,6 +189,7 @@ def test_a_cell_that_held_an_inf_is_blamed_once_that_spreads():
         assert (found.operation, found.path) == ("cell", "mask")
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("f", "operation", "words"),
     [
@@ -233,6 +236,7 @@ class Ensemble(cx.Module):
         return mapper(lambda member: member(x))(self.members)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "mapper", [cx.vmap, cx.smap, lambda f: cx.smap(f, batch_size=3, remat=True), cx.lmap]
 )
@@ -245,6 +249,7 @@ def test_the_member_of_a_map(mapper):
         ensemble.members[row].gate[...] = 1.0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_steps(kind):
     with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,))):
@@ -330,6 +335,7 @@ def test_a_verdict_has_the_keys_of_its_call():
     assert True in seen and len(seen) > 3
 
 
+@pytest.mark.long
 def test_the_keys_of_members_and_of_devices():
     rng = cx.Rng(0)
     gamblers, shared = cx.Stack(lambda: Gambler(cx.Rng(rng())), 2), Gambler(rng)
@@ -371,14 +377,14 @@ def test_culprits_have_paths():
     class Pair(cx.Module):
         layers: list
 
-        def spoil(self):
+        def divide(self):
             for layer in self.layers:
                 layer.bias[...] /= 0
 
-        step = cx.jit(cx.atomic(spoil))
+        step = cx.jit(cx.atomic(divide))
 
     pair = Pair([cx.nn.Linear(1, 1, rng=cx.Rng(i)) for i in range(2)])
-    for step in pair.step, cx.atomic(pair.spoil), cx.atomic(lambda: pair.spoil()):
+    for step in pair.step, cx.atomic(pair.divide), cx.atomic(lambda: pair.divide()):
         first, second = step()[1].culprits()
         assert first.startswith("Linear.bias (created at test_explain.py:")
         assert first.endswith(") at layers.0.bias") and second.endswith(") at layers.1.bias")

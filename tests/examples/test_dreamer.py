@@ -29,7 +29,7 @@ def lines_in(folder):
     return file.read_text().splitlines() if file.exists() else []
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_a_run_that_is_ended_at_random_moments_is_the_whole_run_bit_for_bit(tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
 
@@ -67,7 +67,7 @@ def test_a_run_that_is_ended_at_random_moments_is_the_whole_run_bit_for_bit(tmp_
     assert other.returncode == 1 and "Pass those, or another --folder" in other.stderr
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_vectors_in_bfloat16_within_a_budget(tmp_path):
     (arguments,) = RUNS["dreamer"]
     result = run_example("dreamer", tmp_path, *arguments, "--steps", "320")
@@ -145,17 +145,18 @@ def test_lambda_returns_are_the_weighted_mean_of_the_n_step_returns():
     assert found[0] == pytest.approx(n_step @ weights, abs=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("target", [-300.0, 0.7])
 @jax.numpy_rank_promotion("allow")
 def test_two_hot_bins_hold_their_target(target):
     head, x = TwoHot(2, cx.Rng(0)), jnp.ones(2)
     # At zero logits, the gradient is the uniform distribution less the target's.
-    slope = cx.grad(lambda: head.loss(x, jnp.float32(target)), wrt=head)()["net.out.bias"]
-    head.net.out.bias[...] = jnp.log((1 / TwoHot.BINS - slope).clip(1e-30))
+    gradient = cx.grad(lambda: head.loss(x, jnp.float32(target)), wrt=head)()["net.out.bias"]
+    head.net.out.bias[...] = jnp.log((1 / TwoHot.BINS - gradient).clip(1e-30))
     assert head(x) == pytest.approx(target, rel=1e-3)
 
 
-@pytest.mark.once
+@pytest.mark.long
 @jax.numpy_rank_promotion("allow")
 def test_a_streak_of_refused_updates_is_counted_and_explained_once(tmp_path, monkeypatch, capsys):
     program = runpy.run_path(str(ROOT / "examples/dreamer/__main__.py"))

@@ -74,6 +74,7 @@ def arrays(model):
     return jax.tree.leaves(eqx.filter(model, eqx.is_array))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("name", "loop"),
     [("equinox", equinox_loop), ("flax_nnx", nnx_loop), ("flax_linen", linen_loop)],
@@ -109,6 +110,7 @@ print(loss, "cellax" in sys.modules)
 """
 
 
+@pytest.mark.long
 def test_an_exported_step_runs_without_cellax(page, tmp_path):
     tree, x = page["tree"], page["X"]
     (tmp_path / "step").write_bytes(page["exported"].serialize())

@@ -109,6 +109,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
 BLEND = (10 / (2 * np.pi) - 1) / 3
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("changes", "frequencies"),
     [
@@ -190,6 +191,7 @@ def finetune(monkeypatch, *arguments):
     finetune_llm.main()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rank", [0, 8])
 def test_fine_tuning_lowers_the_held_out_loss_and_saves_and_exports_that(
     folder, tmp_path, monkeypatch, capsys, rank
@@ -269,6 +271,7 @@ def test_gpt2_loads_from_transposed_and_fused_kernels(tmp_path):
         Gpt2(config | {"activation_function": "relu"}, cx.Rng(0))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("ends", "sample"), [(3, "a b"), ([4, 3], "a b"), (None, "a b c d e")])
 def test_the_sample_stops_at_any_end_token(folder, tmp_path, monkeypatch, capsys, ends, sample):
     monkeypatch.chdir(changed(folder, tmp_path, eos_token_id=ends))

@@ -18,6 +18,7 @@ def losses(folder, *arguments):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", result.stdout)]
 
 
+@pytest.mark.long
 def test_two_processes_train_as_one_and_one_resumes_their_checkpoint(tmp_path):
     alone = losses(tmp_path, "--processes", "1", "--steps", "6")
     saving, loading = RUNS["processes.py"]
@@ -44,6 +45,7 @@ except ValueError as error:
 """
 
 
+@pytest.mark.long
 def test_across_processes_shard_and_load_work_and_save_points_to_orbax(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -89,7 +89,7 @@ def finetune(monkeypatch, *arguments):
     finetune_resnet.main()
 
 
-@pytest.mark.once
+@pytest.mark.long
 @pytest.mark.parametrize("shown", RUNS["finetune_resnet.py"], ids=" ".join)
 def test_the_documented_commands_train_and_save(shown, model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

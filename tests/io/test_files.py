@@ -602,7 +602,7 @@ while sys.stdin.readline():
 """
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_fifty_kills_leave_fifty_files_that_load(path):
     tree, delays = [cx.State(jnp.zeros(2**17, int)) for _ in range(4)], random.Random(0)
     with subprocess.Popen(

@@ -220,12 +220,12 @@ def _new_values(life):
     return {place: life.chance.array(v.shape, v.value.dtype) for v, place in chosen.items()}
 
 
-def write(life, spoil=False):
+def write(life, wrong_shape=False):
     new = _new_values(life)
     keys = {path: cell[...] for path, cell in cx.cells(life.model.real).items()}
     keys = {path: value for path, value in keys.items() if program.is_key(value)}
     given = keys | {place.path: value for place, value in new.items()}
-    if spoil:
+    if wrong_shape:
         path = life.chance.choice(list(new)).path
         life.note(f"wrong shape at {path}")
         with checks.raises():
@@ -334,7 +334,7 @@ OPERATIONS = {
     "read": (3, read),
     "wrap again": (1, wrap_again),
     "write": (1, write),
-    "write a wrong shape": (1, functools.partial(write, spoil=True)),
+    "write a wrong shape": (1, functools.partial(write, wrong_shape=True)),
     "write a snapshot": (3, lambda life: _restore(life, "write")),
     "save": (2, save),
     "save members": (1.5, functools.partial(save, unstack=True)),

@@ -14,11 +14,25 @@ QUICK = 8
 LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(QUICK + LONG))
 def test_a_random_life(seed, record_property):
     done = living.run(seed)
     record_property("operations", dict(done))
-    assert done.keys() <= living.OPERATIONS.keys()
+    assert len(done) >= living.LENGTH // 3, "Most operations declined to run."
+
+
+@pytest.mark.long
+def test_every_operation_can_happen():
+    """An operation that always declines to run would go untested, and no life would fail."""
+    unseen, prerequisites = set(living.OPERATIONS), {"save", "read"}
+    other_meshes = living.MESHES.keys() - {"mesh of 1"}
+    for seed in range(20):
+        seen = living.OPERATIONS.keys() - unseen - prerequisites
+        unseen -= living.run(seed, without=seen | other_meshes).keys()
+        if not unseen:
+            break
+    assert not unseen
 
 
 def test_a_failure_tells_the_history(monkeypatch):
@@ -47,8 +61,8 @@ SLOW = {*living.MESHES, *features.FOLLOWERS, "stack of stacks"} - {"no mesh"}
 
 
 @pytest.mark.parametrize(("target", "wrong", "operation", "text"), UNDONE.values(), ids=UNDONE)
-@pytest.mark.once
-def test_the_search_finds_a_mend_that_is_undone(target, wrong, operation, text, monkeypatch):
+@pytest.mark.long
+def test_the_search_finds_a_fix_that_is_undone(target, wrong, operation, text, monkeypatch):
     without = SLOW | living.OPERATIONS.keys() - {operation}
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match=text):
         patch.setattr(target, wrong)

@@ -45,7 +45,7 @@ def test_under_two_rows_leave_the_statistics(rows):
 
 @pytest.mark.parametrize("mask", [None, MASK], ids=["all", "masked"])
 @pytest.mark.parametrize("transform", ["vmap", "shard_map"])
-def test_members_together_hold_the_batch_and_masked_nans_spoil_nothing(transform, mask):
+def test_members_together_hold_the_batch_and_masked_nans_have_no_effect(transform, mask):
     whole, split = cx.nn.BatchNorm(2, momentum=1), cx.nn.BatchNorm(2, momentum=1, axis_name="i")
     expected = trained(whole, lambda x, mask: whole(x, train=True, mask=mask), X, mask)
 
@@ -58,8 +58,8 @@ def test_members_together_hold_the_batch_and_masked_nans_spoil_nothing(transform
         mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
         cx.shard(split, lambda path, cell: NamedSharding(mesh, P()))
         call = cx.shard_map(member, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-    spoilt = X if mask is None else np.where(mask[..., None], X, np.nan)
-    assert_close(trained(split, call, spoilt, mask), expected)
+    with_nans = X if mask is None else np.where(mask[..., None], X, np.nan)
+    assert_close(trained(split, call, with_nans, mask), expected)
     rows = X.reshape(-1, 2) if mask is None else X[mask]
     assert_close(split.running_var[...], rows.var(0, ddof=1))
 

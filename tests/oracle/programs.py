@@ -118,7 +118,7 @@ class Place(NamedTuple):
             return False  # Its compiler crashes on the gradient of an empty read in a `shard_map`.
         if kind in reference.READS:
             return True
-        if kind == "spoil":
+        if kind == "write NaN":
             return name in self.writable
         in_map = not self.careless and any(kind in reference.MERGING_MAPS for kind in self.around)
         if name == "mean" and index in reference.ROW_INDICES and "computed" in index:
@@ -132,11 +132,11 @@ class Place(NamedTuple):
             kind = statement[0]
             if not is_block(statement):
                 ends_atomic = self.around[-1] == "atomic" and statement is program[-1]
-                allowed = self.allows_access(*statement) and (kind != "spoil" or ends_atomic)
+                allowed = self.allows_access(*statement) and (kind != "write NaN" or ends_atomic)
             else:
                 _, option, body = statement
                 allowed = self.allows_block(kind, option) and self.inside(kind).allows(body)
-                allowed &= option == 2 or not any(inner[0] == "spoil" for inner in body)
+                allowed &= option == 2 or not any(inner[0] == "write NaN" for inner in body)
             if not allowed:
                 return False
         return True
@@ -200,9 +200,9 @@ def _block(rng, place, nesting):
         if place.allows_block(kind, option):
             break
     body = _program(rng, place.inside(kind), nesting - 1)
-    spoilable = [name for name in place.writable if name in ("param", "state", "mean")]
-    if kind == "atomic" and option == 2 and spoilable:
-        body.append(("spoil", rng.choice(spoilable)))
+    floats = [name for name in place.writable if name in ("param", "state", "mean")]
+    if kind == "atomic" and option == 2 and floats:
+        body.append(("write NaN", rng.choice(floats)))
     return kind, option, body
 
 

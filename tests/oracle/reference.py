@@ -1,7 +1,7 @@
 """What a random program means: a NumPy interpreter that imports neither cellax nor JAX.
 
 A program is a list of statements, each of which takes a vector of 3 to another. A statement is
-`("draw",)`, `("spoil", cell)`, `(access, cell, index)` or `(block, option, program)`.
+`("draw",)`, `("write NaN", cell)`, `(access, cell, index)` or `(block, option, program)`.
 
 The cell "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell".
 The shared cells are those of one more stack, so an index may also choose rows of that.
@@ -116,14 +116,14 @@ def run(program, world, x):
     return x
 
 
-def slopes(f, x, step=1e-5):
+def finite_differences(f, x, step=1e-5):
     steps = step * np.eye(len(x))
     return np.array([(f(x + e) - f(x - e)) / (2 * step) for e in steps])
 
 
 def curvature(f, x, step=1e-4):
     """The Hessian times `DIRECTION`."""
-    ahead, behind = (slopes(f, x + sign * step * DIRECTION, step) for sign in (1, -1))
+    ahead, behind = (finite_differences(f, x + sign * step * DIRECTION, step) for sign in (1, -1))
     return (ahead - behind) / (2 * step)
 
 
@@ -153,7 +153,9 @@ def gradient(program, world, x, parts):
     def part(scale):
         point = np.append(x, world.cells["param"])
         y, again = recorded(program, world, scale * x)
-        return y, slopes(lambda p: again(scale * p[:3], p[3:].reshape(SHAPE)) @ DIRECTION, point)
+        return y, finite_differences(
+            lambda p: again(scale * p[:3], p[3:].reshape(SHAPE)) @ DIRECTION, point
+        )
 
     weights = np.array([weight for weight, _ in parts])
     results, gradients = zip(*[part(scale) for _, scale in parts], strict=True)
@@ -182,7 +184,7 @@ def writes(program):
         kind = statement[0]
         if kind == "draw":
             yield kind, "rng"
-        elif kind in ("spoil", *WRITES):
+        elif kind in ("write NaN", *WRITES):
             yield kind, statement[1]
         elif is_block(statement):
             for access, name in writes(statement[-1]):
@@ -243,7 +245,7 @@ def _access(kind, world, x, name, index_name):
     return np.sin(seen) if kind in ("get", "swap", *VIEWS) else x
 
 
-def _spoil(kind, world, x, name):
+def _write_nan(kind, world, x, name):
     world.cells[name][-1] = np.inf
     return x
 
@@ -290,15 +292,15 @@ def _derivative(kind, world, x, option, body):
         return y
     if kind == "hessian":
         return y + 0.1 * curvature(lambda x: again(x) @ DIRECTION, x)
-    jacobian = slopes(again, x).T
+    jacobian = finite_differences(again, x).T
     return y + 0.1 * (jacobian @ DIRECTION if kind in FORWARD else DIRECTION @ jacobian)
 
 
 def _microbatch(kind, world, x, option, body):
     if kind.endswith("unused"):
         return sum(weight * run(body, world, scale * x) for weight, scale in pieces(option))
-    y, slope = gradient(body, world, x, pieces(option))
-    return y + 0.1 * slope[:3]
+    y, grads = gradient(body, world, x, pieces(option))
+    return y + 0.1 * grads[:3]
 
 
 def _map(kind, world, x, option, body):
@@ -334,7 +336,7 @@ STATEMENTS = {
     **dict.fromkeys(["microbatch", "microbatch unused"], _microbatch),
     **dict.fromkeys(MAPS, _map),
     **dict.fromkeys(SCANS_OF_MEMBERS, _over_members),
-    "spoil": _spoil,
+    "write NaN": _write_nan,
     "draw": _draw,
     "lax.cond": _cond,
     "atomic": _atomic,

@@ -82,7 +82,7 @@ class Runner:
         for kind, *details in program:
             if kind == "draw":
                 x = x + jax.random.key_data(self.rng())[0].astype(float) / 2**32
-            elif kind == "spoil":
+            elif kind == "write NaN":
                 self.cells[details[0]][-1] = jnp.inf
             elif kind in (*reference.READS, *reference.WRITES):
                 own = members[-1] if members else self.cells["cell"]
@@ -130,8 +130,8 @@ class Runner:
         if kind == "atomic":
             return cx.atomic(f, check=(lambda y: y[0] > THRESHOLD) if option == 1 else None)(x)[0]
         if reference.transform_of(kind) in reference.DERIVATIVES:
-            y, slope = derivative(reference.transform_of(kind), option, f, x)
-            return y if kind.endswith("unused") else y + 0.1 * slope
+            y, along = derivative(reference.transform_of(kind), option, f, x)
+            return y if kind.endswith("unused") else y + 0.1 * along
         return mapped(kind, option, f, x, stack)
 
 
@@ -158,13 +158,13 @@ def derivative(kind, option, f, x):
 
     direction = jnp.zeros_like(x) + DIRECTION  # In a `shard_map`, it needs the type of `x`.
     if kind == "jvp":
-        y, slope, *aux = cx.jvp(twice if option else f, (x,), (direction,), has_aux=option > 0)
-        return aux[0] if option == 2 else y, slope
+        y, tangent, *aux = cx.jvp(twice if option else f, (x,), (direction,), has_aux=option > 0)
+        return aux[0] if option == 2 else y, tangent
     if kind == "vjp":
         y, pullback, *aux = cx.vjp(twice if option else f, x, has_aux=option > 0)
         # Calling it again must repeat no write.
-        slopes = [pullback(direction)[0] for _ in range(1 + (option == 1))]
-        return aux[0] if option == 2 else y, slopes[-1]
+        cotangents = [pullback(direction)[0] for _ in range(1 + (option == 1))]
+        return aux[0] if option == 2 else y, cotangents[-1]
     if kind == "jacfwd":
         jacobian, y = cx.jacfwd(twice, has_aux=True)(x)
         return y, jacobian @ DIRECTION
@@ -175,10 +175,10 @@ def derivative(kind, option, f, x):
         hessian, y = cx.hessian(scalar, has_aux=True)(x)
         return y, hessian @ DIRECTION
     if kind == "microbatch":
-        slope, y = in_microbatches(f, option)(x)
-        return y, slope
-    slope, y = (cx.grad if kind == "grad" else jax.grad)(scalar, has_aux=True)(x)
-    return y, slope
+        grads, y = in_microbatches(f, option)(x)
+        return y, grads
+    grads, y = (cx.grad if kind == "grad" else jax.grad)(scalar, has_aux=True)(x)
+    return y, grads
 
 
 def in_microbatches(f, option, wrt=None):
@@ -260,9 +260,11 @@ def check(outer, program, compiled=True, target=None):
             option = BATCH_OF[outer]
             gradient = in_microbatches(f, option, wrt=[x, runner.cells["param"]])
             grads, actual = runner.call(lambda: gradient(x), compiled, cx.jit, x)
-            expected, slopes = reference.gradient(program, world, START, reference.pieces(option))
+            expected, expected_grads = reference.gradient(
+                program, world, START, reference.pieces(option)
+            )
             _check(actual, expected, "the result")
-            _check(np.append(*grads.values()), slopes, "the gradient")
+            _check(np.append(*grads.values()), expected_grads, "the gradient")
         else:
             actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
             _check(actual, reference.run(program, world, START), "the result")

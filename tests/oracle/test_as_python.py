@@ -10,6 +10,7 @@ from oracle.test_oracle import COUNT, SEED, SOAK, error_of, first_cases, shrunk
 SHARE = 20 if SOAK else 6  # Each operation compiles on its own, which takes seconds.
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(max(COUNT // 50 // SHARE, 1)))
 def test_random_programs_as_python(part):
     with jax.disable_jit():

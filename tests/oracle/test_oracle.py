@@ -42,6 +42,7 @@ def shrunk(case, error):
     return shrinking.shrink(case, lambda simpler: type(error_of(simpler)) is type(error))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("start", range(0, COUNT, SHARE))
 def test_random_programs(start, record_property):
     outcomes = {"agreed": [], "refused": []}
@@ -66,14 +67,14 @@ def test_the_programs_differ_and_hold_every_statement():
 
 # Shrunk from programs that once failed.
 TWO_ALIKE = [("atomic", 0, [("swap", "mean", "member"), ("add", "total", "repeated members")])]
-JUDGES_ON_DEVICES = [("shard_map of rows of a stack", 0, TWO_ALIKE)]
+CHECKS_ON_DEVICES = [("shard_map of rows of a stack", 0, TWO_ALIKE)]
 READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
 READS_IN_A_CHECKPOINT = [("jax.grad", 0, [("jax.checkpoint", 0, [("get", "cell", "all")])])]
 FOUND = {
     "a barrier writes nothing": Case("eager", [("vmap", 0, READS_IN_A_CHECKPOINT)]),
     "lmap leaves alone a stack that a map shares": Case("eager", [("vmap", 0, READS_A_STACK)]),
     "lmap leaves alone a stack under jax.grad": Case("jit", [("jax.grad", 0, READS_A_STACK)]),
-    "a verdict in shard_map under vmap": Case("jax.jit", [("vmap", 0, JUDGES_ON_DEVICES)]),
+    "a verdict in shard_map under vmap": Case("jax.jit", [("vmap", 0, CHECKS_ON_DEVICES)]),
 }
 
 
@@ -100,7 +101,7 @@ def first_failure():
 
 
 @pytest.mark.parametrize("fault", ["doubled write", "dropped write", "reused key"])
-@pytest.mark.once
+@pytest.mark.long
 def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
     right = trace.Program.__call__
 

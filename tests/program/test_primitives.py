@@ -141,7 +141,7 @@ SOLVERS = {
 
 @pytest.mark.parametrize("name", SOLVERS)
 def test_a_solver_names_the_cell_and_a_remedy_that_works(name):
-    (solve, slope), model = SOLVERS[name], Bag(w=cx.Param(2.0))
+    (solve, derivative), model = SOLVERS[name], Bag(w=cx.Param(2.0))
     for transform in cx.jit, lambda f: cx.grad(f, wrt=model):
         with pytest.raises(Exception, match=r"(?s)Bag\.w \(created.*cx\.read\(model\)"):
             transform(lambda: solve(model.w.get))()
@@ -150,7 +150,7 @@ def test_a_solver_names_the_cell_and_a_remedy_that_works(name):
         snapshot = cx.read(model)
         return solve(lambda: snapshot.w)
 
-    assert cx.grad(loss, wrt=model)()["w"] == pytest.approx(slope, rel=1e-4)
+    assert cx.grad(loss, wrt=model)()["w"] == pytest.approx(derivative, rel=1e-4)
 
 
 CALLBACKS = {

@@ -1,4 +1,4 @@
-"""What the boundary refuses, and what it mends in JAX's own treatment of refs."""
+"""What the boundary refuses, and what it fixes in JAX's own treatment of refs."""
 
 import functools
 

@@ -25,6 +25,7 @@ def history(tx, params, grads, wrap=lambda f: f, **extra_args):
     return results
 
 
+@pytest.mark.sampled(3)
 @guards
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_results_and_states_are_optaxs(name, wrap):
@@ -117,6 +118,7 @@ def test_eager_updates_compile_once(name):
     assert not seen
 
 
+@pytest.mark.sampled(1)
 @guards
 def test_inside_an_optimizer_with_a_line_search(name):
     w = cx.Param(3.0)

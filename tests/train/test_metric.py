@@ -78,6 +78,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_each_finite_entry_counts_once(name):
     with jax.set_mesh(mesh_of("auto") if name == "shard_map" else None):
@@ -157,6 +158,7 @@ def test_a_stack_has_values_for_each_member():
     assert cx.metrics({"s": stack}) == pytest.approx({k: v for r in right for k, v in r.items()})
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["traced row", "rows", "traced rows"])
 def test_rows_that_repeat_get_every_entry(how):
     stack, ids, x = cx.Stack(each_reduction, 6), [4, 1, 4], normal(3, 2)
@@ -204,6 +206,7 @@ def test_files_leave_it_out(tmp_path):
     assert cx.metrics(new) == {"size": 1, "peak": 1}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("build", [lambda f, rule: cx.shard(f(), rule), cx.create_sharded])
 def test_sharding_rules_never_see_it(kind, build):
@@ -253,6 +256,7 @@ def test_the_optimisers_norms(loss_scale):
     assert cx.metrics(cx.Optimizer({"w": w}, optax.sgd(0.5))) == {}
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("merge", ["max", "min"])
 @pytest.mark.parametrize("dtype", ["float32", "int32", "uint8"])
 @pytest.mark.parametrize("name", ["vmap", "replicas", "smap", "nested", "shard_map"])

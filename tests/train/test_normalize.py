@@ -31,6 +31,7 @@ def reference(impl, batches, rate, debias, limit=1e-8, percents=(5, 95)):
     )
 
 
+@pytest.mark.sampled(3)
 @KINDS
 @pytest.mark.parametrize("debias", [True, False])
 @pytest.mark.parametrize("rate", [0.01, 0.4, 1.0])
@@ -50,6 +51,7 @@ def test_it_follows_the_definition_per_feature_with_masks(impl, debias, rate):
         assert_close(np.stack(norm.stats(), 1), np.array(expected))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("size", [1, 2, 3, 101, 4096])
 @pytest.mark.parametrize("percents", [(0, 100), (5, 95), (33.3, 50)])
 def test_percentiles_are_numpys(size, percents):
@@ -69,6 +71,7 @@ def test_percentiles_are_numpys(size, percents):
         )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("centre", "spread"), [(1e4, 1.0), (100.0, 0.01)])
 @pytest.mark.parametrize("options", [{}, {"rate": None}, {"debias": False, "rate": 0.5}])
 def test_a_large_mean_does_not_cancel(centre, spread, options):
@@ -80,6 +83,7 @@ def test_a_large_mean_does_not_cancel(centre, spread, options):
     assert norm.stats() == (pytest.approx(centre), pytest.approx(spread, rel=1e-3))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("impl", "expected"), [("meanstd", (2, 0.8165)), ("perc", (1.1, 1.8))])
 @pytest.mark.parametrize("bad", [[np.nan], [np.inf, -np.inf], []])
 def test_a_batch_with_nothing_left_changes_nothing(impl, expected, bad):

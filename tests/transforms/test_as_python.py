@@ -78,6 +78,7 @@ def same(actual, expected):
         np.testing.assert_allclose(a, b, rtol=2e-3, atol=2e-4)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_layer_sees_numbers_and_all_else_is_the_same(name):
     traced, net, seen = Net(), Net(), []
@@ -88,6 +89,7 @@ def test_a_layer_sees_numbers_and_all_else_is_the_same(name):
     same((actual, state(net)), (expected, state(traced)))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
 def test_an_exception_changes_no_cell(name, kind):
@@ -123,6 +125,7 @@ def test_an_exception_that_is_caught_undoes_only_the_inner_call():
     assert count[...] == 1
 
 
+@pytest.mark.long
 def test_a_refused_step_keeps_its_keys_and_names_the_same_culprits():
     results = []
     for is_python in (False, True):
@@ -147,6 +150,7 @@ def test_the_faulty_line_is_a_live_frame_under_debug_nans():
     np.testing.assert_allclose(frame.f_locals["shifted"], X - 100)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "around",
     [jax.checkpoint, jax.grad, lambda f: lambda x: cx.vmap(f)(x[None])[0], cx.jacrev],
@@ -221,7 +225,9 @@ def test_aux_for_each_row_comes_back_whole():
         assert_close(f(X)[1], X[:, 0])
 
 
-@pytest.mark.parametrize("options", [{}, {"loss_scale": True}])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=pytest.mark.long), {"loss_scale": True}]
+)
 def test_a_line_search_and_a_loss_scale_take_the_same_step(options):
     ends = []
     for is_python in (False, True):

@@ -28,6 +28,7 @@ class Learner(cx.Module):
         return loss
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("check", [None, jnp.isfinite])
 @pytest.mark.parametrize("outer", [lambda f: f, cx.jit, jax.jit, cx.checkpoint])
 def test_a_nan_batch_changes_only_what_is_never_rolled_back(outer, check):
@@ -48,6 +49,7 @@ def test_a_nan_batch_changes_only_what_is_never_rolled_back(outer, check):
     assert_close((loss, state_of(m)), (cx.jit(twin.train)(X), state_of(twin)))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("check", [None, lambda _: True])
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_an_accepted_step_equals_the_plain_one_with_its_gradient(sample, check):
@@ -101,6 +103,7 @@ def test_under_scan(scan):
     assert [name.split()[0] for name in verdicts.culprits()] == ["Bag.total"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mapper", [cx.vmap, functools.partial(cx.smap, batch_size=2), cx.lmap])
 def test_each_member_of_a_map_has_its_own_verdict(mapper):
     members, xs = [Learner(seed) for seed in range(3)], jnp.stack([X, BAD, 2 * X])

@@ -26,6 +26,7 @@ def first_value():
     return value
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(9))
 def test_random_writes_and_reads(seed):
     random = np.random.default_rng(seed)
@@ -55,6 +56,7 @@ def test_random_writes_and_reads(seed):
         assert_close(buffer[...], expected)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("check", "dtype"), [(None, "f4"), (jnp.isfinite, "f4"), (None, "u1")])
 @pytest.mark.parametrize(("count", "samples_first"), [(1, False), (2, False), (1, True)])
 def test_a_replay_buffer_is_not_copied(check, dtype, count, samples_first):
@@ -81,7 +83,7 @@ def test_a_write_out_of_range_does_nothing_whatever_it_holds():
     assert_close(buffer[...], first_value())
 
 
-def test_members_are_judged_alone_and_gradients_pass():
+def test_members_are_checked_alone_and_gradients_pass():
     buffers = cx.Stack(lambda: cx.Cell(jnp.zeros(SHAPE)), 3)
 
     @cx.atomic
@@ -92,8 +94,8 @@ def test_members_are_judged_alone_and_gradients_pass():
         cx.vmap(add)(buffers, xs)
         return cx.vmap(lambda buffer: buffer[7].sum())(buffers).sum()
 
-    value, slopes = cx.value_and_grad(total)(jnp.array([1.0, jnp.nan, 3.0]))
-    assert_close((value, slopes), (128.0, np.array([32.0, 0.0, 32.0])))
+    value, grads = cx.value_and_grad(total)(jnp.array([1.0, jnp.nan, 3.0]))
+    assert_close((value, grads), (128.0, np.array([32.0, 0.0, 32.0])))
 
 
 def test_a_refused_row_is_explained():

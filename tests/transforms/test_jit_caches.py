@@ -19,7 +19,7 @@ def linear(width=2):
 
 
 @pytest.mark.parametrize("clear", [lambda step: step.clear_cache(), lambda _: jax.clear_caches()])
-def test_clearing_drops_the_traces_and_restarts_their_count(clear):
+def test_clearing_drops_the_traces_and_resets_their_count(clear):
     answer, model = [1], linear()
     step = cx.jit(lambda model: jnp.int32(answer[0]), max_traces=1)
     step(model)

@@ -157,12 +157,14 @@ DERIVATIVES = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_other_backward_passes(name):
     step = tight(DERIVATIVES[name](cx), WEIGHTS)
     assert_close(step(WEIGHTS), jax.jit(DERIVATIVES[name](jax))(WEIGHTS))
 
 
+@pytest.mark.long
 def test_a_wrapped_equinox_model():
     model = eqx.nn.MLP(4, 4, 64, 8, jnp.sin, key=jax.random.key(0))
     cells = cx.wrap(model)
@@ -172,6 +174,7 @@ def test_a_wrapped_equinox_model():
     assert_close(actual["layers.0.weight"], expected.layers[0].weight)
 
 
+@pytest.mark.long
 def test_a_wrapped_flax_model_with_statistics_and_dropout():
     nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     rngs = nnx.Rngs(0)

@@ -204,8 +204,10 @@ def test_microbatches_add_up_wide_and_differentiate_again():
     w = cx.Param(jnp.ones((), jnp.bfloat16))
     gradient = cx.grad(lambda x: jnp.mean(w[...] * x), wrt=w, microbatch=1)(jnp.ones(1024))[""]
     assert gradient.dtype == jnp.bfloat16 and gradient == 1
-    slope = cx.grad(lambda a, x: jnp.mean(a**3 * x), microbatch=2)
-    assert_close([grad(slope)(2.0, jnp.arange(5.0)) for grad in (cx.grad, jax.grad)], [24.0, 24.0])
+    derivative = cx.grad(lambda a, x: jnp.mean(a**3 * x), microbatch=2)
+    assert_close(
+        [grad(derivative)(2.0, jnp.arange(5.0)) for grad in (cx.grad, jax.grad)], [24.0, 24.0]
+    )
 
 
 def test_microbatch_misuse_is_explained():

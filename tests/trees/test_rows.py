@@ -41,6 +41,7 @@ def test_a_member_reads_writes_and_draws_as_in_a_list(how):
     assert_close(state_of(stack.unstack()), state_of(members))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("index", [slice(2), slice(None, None, -2), [4, 0], slice(0, 0)])
 def test_a_stack_of_rows_runs_and_has_gradients_as_a_list(index):
     stack = noisy()
@@ -74,6 +75,7 @@ def split_over_two(fn):
     return cx.shard_map(fn, mesh=mesh, in_specs=P("d"), out_specs=None)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("mapper", [cx.vmap, cx.smap, cx.lmap, split_over_two])
 @pytest.mark.parametrize("traced", [False, True])
 def test_the_maps_write_to_rows(mapper, traced):
@@ -110,6 +112,7 @@ def test_the_same_traced_index_for_all_members_may_write_a_mean():
 INDICES = [0, (slice(None), 1), (np.array([1, 1]), slice(None)), np.array([True, False]), ...]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("idx", INDICES)
 @pytest.mark.parametrize("choice", [1, slice(1, 3), [2, 0]])
 def test_an_index_into_rows_is_numpys(choice, idx):
@@ -154,6 +157,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_member_with_an_optimiser_trains_its_own_row(loss):
     def learner(rng):

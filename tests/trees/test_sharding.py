@@ -67,6 +67,7 @@ class Learner(cx.Module):
         return loss
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("rule", "microbatch"), [("data", None), ("fully sharded", 16), ("tensor", None)]
 )
@@ -92,6 +93,7 @@ def test_a_sharded_step_equals_one_devices_compiles_once_and_stays_in_place(mesh
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "tx", [optax.adam(0.1), optax.lbfgs(), optax.adafactor(0.1, min_dim_size_to_factor=2)]
 )
@@ -116,6 +118,7 @@ def test_followers_made_before_or_after_get_the_same_shardings(tx, unstack):
         assert a.sharding.shard_shape(a.shape)[-2:] == (2, 4) or a.shape[-2:] != (8, 4)
 
 
+@pytest.mark.long
 def test_create_sharded_holds_an_eighth_and_never_a_whole(mesh, monkeypatch):
     def rule(path, cell):
         return P(None, ("data", "model")) if path.startswith("net.") else P()
@@ -205,6 +208,7 @@ def test_errors_name_the_cell_and_move_nothing():
         cx.jit(lambda: tree.a[...].sum() + tree.b[...].sum())()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rule", ["data", "fully sharded"])
 def test_data_parallel_training_in_shard_map(mesh, rule):
     one, m = Learner(), Learner(axis_name="data")
@@ -237,6 +241,7 @@ def test_a_nan_on_one_device_stops_them_all(mesh, check):
         assert mapped(rows, by_rows(jnp.ones(4))) and np.asarray(rows).all()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_merges_keys_and_cached_helpers(mesh, check_vma):
     with jax.set_mesh(mesh):

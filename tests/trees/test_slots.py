@@ -48,6 +48,7 @@ def on_one_device():
     return jax.device_get(jax.tree.leaves(trained(Learner())))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("build", ["shard", "create_sharded"])
 def test_slots_are_split_while_the_weights_are_replicated(on_one_device, mesh, build):
     def slots(path, cell):

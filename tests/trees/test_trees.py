@@ -129,6 +129,7 @@ def test_jax_tree_functions_do_not_see_inside(make):
     assert jax.device_put(tree) is tree and jax.block_until_ready(tree) is tree
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_write_restores_what_read_saw(sample):
     m = build(sample)
@@ -140,6 +141,7 @@ def test_write_restores_what_read_saw(sample):
     assert type(snapshot) is type(m) and not cx.cells(snapshot)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_deep_copy_runs_alike_and_apart(sample):
     m = build(sample)

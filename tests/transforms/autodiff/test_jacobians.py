@@ -26,6 +26,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("sample", [Noisy, Memory, Scratch, Deep])
 def test_each_equals_jaxs_on_the_pure_function_and_writes_once(sample, form):
@@ -37,6 +38,7 @@ def test_each_equals_jaxs_on_the_pure_function_and_writes_once(sample, form):
     assert_close((actual, aux, state_of(model)), (expected, 2 * X, state), 1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["jacfwd", "jacrev", "hessian"])
 @pytest.mark.parametrize("argnums", [0, 1, (1,), (1, 0)])
 def test_arguments_and_results_have_jaxs_structure(name, argnums):
@@ -52,8 +54,8 @@ def test_a_cell_gets_the_plain_value_and_an_outer_gradient_flows_through_it():
     kept = cx.Cell(0.0)
 
     def outer(x):
-        _, slope = cx.jvp(lambda x: kept.swap(x**3) + x**2, (x,), (1.0,))
-        return slope + kept[...]
+        _, tangent = cx.jvp(lambda x: kept.swap(x**3) + x**2, (x,), (1.0,))
+        return tangent + kept[...]
 
     assert (cx.grad(outer)(2.0), kept[...]) == (2 + 12, 8)
 

@@ -59,6 +59,7 @@ def random_problem(random):
     return fun, (first, rest), (axis, axes), out_axes
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_trees_axes_lengths_and_batch_sizes_match_jax_vmap(seed):
     random = np.random.default_rng(seed)
@@ -148,6 +149,7 @@ def test_a_module_is_mapped_along_any_axis(mapper):
     assert_close((out, m.w[...]), (normal(2, 5), 2 * normal(5, 2, seed=1).T))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "mapper", [cx.vmap, TRACED["smap 2"], cx.lmap], ids=["vmap", "smap", "lmap"]
 )
@@ -166,6 +168,7 @@ def test_a_mapped_stack_of_each_sample_equals_its_members(sample, mapper):
     assert_close(state_of(stack.unstack()), state_of(members), 1e-4)
 
 
+@pytest.mark.long
 @traced_maps
 def test_an_ensemble_of_whole_agents(mapper):
     class Agent(cx.Module):
@@ -214,6 +217,7 @@ def test_a_shared_write_needs_a_merge(mapper):
     assert bytes_of(tree) == before
 
 
+@pytest.mark.sampled(4)
 @traced_maps
 @pytest.mark.parametrize("count", [0, 5])
 def test_merges(mapper, count):
@@ -245,6 +249,7 @@ def test_bad_merges_raise():
             cx.State(value, merge=merge)
 
 
+@pytest.mark.long
 def test_keys_differ_by_member_and_call_but_not_by_batch_size():
     def draws(mapper):
         rng = cx.Rng(0)
@@ -299,6 +304,7 @@ def test_axis_size_alone():
     assert len(set(cx.vmap(lambda: jax.random.bits(rng()), axis_size=3)().tolist())) == 3
 
 
+@pytest.mark.sampled(1)
 @traced_maps
 def test_derivatives_in_both_modes_and_nesting(mapper):
     w, xs = cx.Param(normal(3)), normal(5, 4, 3) ** 2 + 0.1
@@ -321,6 +327,7 @@ def test_derivatives_in_both_modes_and_nesting(mapper):
     assert_close(jax.vmap(ours)(xs[None]), cx.vmap(plain)(xs[None]), 1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("batch_size", [1, 2, 9])
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_reduce(reduce, batch_size):
@@ -391,6 +398,7 @@ def test_an_error_in_lmap_names_the_element():
             cx.lmap(f)(np.array([1, 2]))
 
 
+@pytest.mark.sampled(2)
 @all_maps
 def test_keys_go_in_and_out(mapper):
     keys = jax.random.split(jax.random.key(0), 5)
