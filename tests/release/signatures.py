@@ -1,4 +1,4 @@
-"""The public signatures as plain data. `signatures.json` holds those of the first release."""
+"""The public signatures as plain data. Each release's are in its `signatures.json`."""
 
 import inspect
 
