@@ -1,6 +1,8 @@
 """The layout, the public names, the docs and the installed package."""
 
 import ast
+import collections
+import graphlib
 import inspect
 import re
 import subprocess
@@ -38,6 +40,23 @@ def test_imports_run_downwards():
             if node.module.startswith("cellax"):
                 other = node.module.split(".")[1]
                 assert other == own or LEVEL_OF[other] < LEVEL_OF[own], (source, node.module)
+
+
+def test_the_core_has_no_circle_of_imports():
+    """Those for type checkers count too."""
+    graph = {}
+    for source in (source for source in SOURCES if package_of(source) == "core"):
+        imports = nodes_in(source, ast.ImportFrom)
+        names = [f"{node.module}.{alias.name}" for node in imports for alias in node.names]
+        graph[source.stem] = {n.split(".")[2] for n in names if n.startswith("cellax.core.")}
+    assert "refs" in graph["cell"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_two_shared_classes_have_one_name():
+    names = [node.name for source in SOURCES for node in nodes_in(source, ast.ClassDef)]
+    counts = collections.Counter(name for name in names if not name.startswith("_"))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_private_parts_of_jax_stay_in_one_package():
