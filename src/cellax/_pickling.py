@@ -27,7 +27,7 @@ from cellax.transforms.jit.jit import _Jit
 from cellax.transforms.maps.lmap import _Lmap
 from cellax.transforms.maps.shard_map import _ShardMap
 from cellax.transforms.maps.smap import _Smap
-from cellax.transforms.maps.vmap import _Vmap
+from cellax.transforms.maps.vmap import Map, _Vmap
 from cellax.transforms.pure import _Pure
 from cellax.trees.calls import call_annotated
 from cellax.trees.frozen import FrozenDict, FrozenList
