@@ -1,7 +1,7 @@
 """Type aliases for the whole package."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 
@@ -15,3 +15,7 @@ DType: TypeAlias = Any  # That of NumPy, or one of a PRNG key, whose class is pr
 Index: TypeAlias = Any  # Whatever may stand between the brackets of a `jax.Array`.
 Policy: TypeAlias = Callable[..., Any]  # One of `jax.checkpoint_policies`.
 PyTreeDef: TypeAlias = Any  # `jax.tree_util.PyTreeDef`, whose stubs hide it from type checkers.
+
+P = ParamSpec("P")  # The parameters of a function that is transformed.
+R = TypeVar("R")  # Its result.
+T = TypeVar("T")

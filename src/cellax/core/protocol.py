@@ -37,7 +37,7 @@ class Traits(NamedTuple):
     serial: int  # Higher for a cell that got its ref later.
     ref_kind: str | None
     is_weight: bool  # A `Param`, or a slow copy of one.
-    saved: bool  # Else it is no part of the model, so files and sharding rules leave it out.
+    saved: bool  # If False it is no part of the model, so files and sharding rules leave it out.
     checked: bool  # Whether the default verdict of `atomic` looks at it.
 
 
@@ -63,17 +63,8 @@ def describe(cell: Cell | jax.Ref) -> str:
 
 def traits(cell: Cell) -> Traits:
     c = source_of(cell)
-    return Traits(
-        c._name,
-        c._merge,
-        c._rollback,
-        c._may_differ,
-        c._serial,
-        c._kind,
-        c._is_weight,
-        c._saved,
-        c._checked,
-    )
+    options = c._name, c._merge, c._rollback, c._may_differ
+    return Traits(*options, c._serial, c._kind, c._is_weight, c._saved, c._checked)
 
 
 def conform(cell: Cell, value: object) -> jax.Array:
@@ -92,7 +83,7 @@ def stand_in(cell: Cell, ref: jax.Ref) -> Cell:
 
 
 def give_name(cell: Cell, name: str) -> None:
-    """Unless it has one."""
+    """Names the cell for errors, unless it has a name already."""
     cell = source_of(cell)
     cell._name = cell._name or name or None
 
@@ -162,7 +153,7 @@ def views_in(cell: Cell) -> Iterator[View]:
 
 
 def identity_of(cell: Cell) -> Hashable:
-    """Equal for equal views, while their source lives. A traced choice of rows is equal to none."""
+    """A cache key that equal views share while their source lives. Traced rows go by identity."""
     settings = ((view._family, *view._settings) for view in views_in(cell))
     return id(source_of(cell)), *(tuple(id(x) if is_traced(x) else x for x in s) for s in settings)
 

@@ -31,7 +31,7 @@ class _Current(threading.local):
     scope: Scope | None = None
     mode: Any = None  # A `refs.Mode` that takes over all reads and writes.
     differentiating: bool = False
-    # While cells show placeholders: the mesh axes along which each may differ.
+    # While cells use placeholder refs: the mesh axes along which each may differ.
     varying: VaryingAxes | None = None
     mesh_serial: int = 0  # Cells with a higher serial were made on that mesh.
 
@@ -43,24 +43,28 @@ serials = itertools.count()  # Tells which of two cells is the younger.
 
 
 @contextlib.contextmanager
-def tracing(scope: Scope) -> Iterator[None]:
-    outer, current.scope = current.scope, scope
+def _setting(**fields: object) -> Iterator[None]:
+    """Sets these fields of `current` for the duration of the block."""
+    outer = {name: getattr(current, name) for name in fields}
+    vars(current).update(fields)
     try:
-        with contextlib.nullcontext() if current.mode is None else in_mode(None):
-            yield
+        yield
     finally:
-        current.scope = outer
+        vars(current).update(outer)
+
+
+@contextlib.contextmanager
+def tracing(scope: Scope) -> Iterator[None]:
+    with _setting(scope=scope), contextlib.nullcontext() if current.mode is None else in_mode(None):
+        yield
 
 
 @contextlib.contextmanager
 def in_mode(mode: object) -> Iterator[None]:
     """Cells are used through `mode`, or in the usual way if it is None."""
-    outer, current.mode = current.mode, mode
-    try:
-        with _has_mode(mode is not None):  # A trace that JAX has cached would go past the mode.
-            yield
-    finally:
-        current.mode = outer
+    # `_has_mode` is part of JAX's cache keys, since a cached trace would bypass the mode.
+    with _setting(mode=mode), _has_mode(mode is not None):
+        yield
 
 
 @contextlib.contextmanager
@@ -74,14 +78,9 @@ def outside() -> Iterator[None]:
         vars(current).update(saved)
 
 
-@contextlib.contextmanager
-def differentiating() -> Iterator[None]:
-    """For the time in which the only user code that runs is custom derivative rules."""
-    outer, current.differentiating = current.differentiating, True
-    try:
-        yield
-    finally:
-        current.differentiating = outer
+def differentiating() -> contextlib.AbstractContextManager[None]:
+    """Forbids the use of cells while JAX differentiates, when only custom rules can run."""
+    return _setting(differentiating=True)
 
 
 @contextlib.contextmanager
@@ -90,10 +89,5 @@ def on_another_mesh(varying: VaryingAxes = lambda _: (), key: Hashable = None) -
 
     `key` tells one `varying` from another, so that no cached trace serves for both.
     """
-    outer = current.varying, current.mesh_serial
-    current.varying, current.mesh_serial = varying, next(serials)
-    try:
-        with _cache_key(key):
-            yield
-    finally:
-        current.varying, current.mesh_serial = outer
+    with _setting(varying=varying, mesh_serial=next(serials)), _cache_key(key):
+        yield

@@ -36,8 +36,6 @@ class Sliced(NamedTuple):
 # (carry, start, size, blocks of the read arrays, blocks of the rewritten ones)
 #     -> (carry, new blocks of the rewritten arrays followed by blocks of the outputs)
 Step = Callable[[Any, Any, int, list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]
-
-
 # (carry, length, read arrays, rewritten ones) -> (carry, the rewritten arrays and then the ys)
 Scan = Callable[[Any, int, Arrays, Arrays], tuple[PyTree, Arrays]]
 
@@ -90,17 +88,15 @@ def run_in_blocks(
     full, rest = divmod(count, size)
     axes, split = [*rewritten.axes, *outputs.axes], len(rewritten.arrays)
 
-    def one_block(
-        loop_carry: PyTree, start: jax.Array, size: int, remat: bool, in_loop: bool
-    ) -> Any:
+    def one_block(loop_carry: Any, start: jax.Array, size: int, remat: bool, in_loop: bool) -> Any:
         def run(carry: PyTree, start: jax.Array, old: list[jax.Array]) -> Any:
             # Sliced inside the checkpoint, so that no copy is saved for the backward pass.
             return step(carry, start, size, read.block(start, size), old)
 
         carry, wholes = loop_carry
         old = Sliced(wholes[:split], rewritten.axes).block(start, size)
-        checked = jax.checkpoint(run, prevent_cse=not in_loop) if remat else run
-        carry, blocks = checked(carry, start, old)
+        wrapped = jax.checkpoint(run, prevent_cse=not in_loop) if remat else run
+        carry, blocks = wrapped(carry, start, old)
         return carry, Sliced(wholes, axes).with_block(start, blocks)
 
     def body(counted: tuple[Any, Any], _: None) -> tuple[Any, None]:
@@ -136,18 +132,18 @@ def _take(x: jax.Array, axis: int, start: jax.Array, size: int) -> jax.Array:
     sizes = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     if x.size == 0 or numerics.is_explicit(jax.typeof(x)):
         return lax.dynamic_slice_in_dim(x, start, size, axis)
-    if _may_be_split(x):
+    if _may_be_sharded(x):
         return x.at[_rows(axis, start, size)].get(**_DISTINCT_ROWS)
     return lax.gather(x, start[None], numbers, sizes, unique_indices=True, mode="promise_in_bounds")
 
 
 def _put(x: jax.Array, axis: int, start: jax.Array, block: jax.Array) -> jax.Array:
-    if _may_be_split(x):
+    if _may_be_sharded(x):
         return x.at[_rows(axis, start, block.shape[axis])].set(block, **_DISTINCT_ROWS)
     return lax.dynamic_update_slice_in_dim(x, block, start, axis, allow_negative_indices=False)
 
 
-def _may_be_split(x: jax.Array) -> bool:
+def _may_be_sharded(x: jax.Array) -> bool:
     """To slice along a sharded axis, XLA copies the whole array to each device.
 
     To index by rows, it moves only those rows.

@@ -15,26 +15,11 @@ from cellax.memory.blocks import scan_in_blocks
 from cellax.memory.footprint import equations_in, must_run_once, variables
 from cellax.memory.plans import Inside, Plan, Planner, Segment, cheapest_within
 from cellax.private_jax import internals
+from cellax.program import primitives
 from cellax.program.annotations import Loop, Rounds
-from cellax.program.evaluate import (
-    Environment,
-    Hook,
-    bind,
-    context_of,
-    evaluate,
-    last_uses,
-    step_into,
-)
+from cellax.program.evaluate import Environment, bind, context_of, evaluate, last_uses, step_into
 from cellax.program.inline import inline
-from cellax.program.primitives import (
-    AnyJaxpr,
-    Role,
-    all_equations,
-    can_open,
-    is_scan,
-    lookup,
-    opened,
-)
+from cellax.program.primitives import AnyJaxpr, Role, is_scan, lookup
 from cellax.program.rules import Function, Values
 from cellax.runtime.compiler_options import KEEP_NAMED, KEPT
 
@@ -56,23 +41,26 @@ def within_budget(loss: Loss) -> Loss:
         traced, shapes = jax.make_jaxpr(loss, return_shape=True)(points)
         flat = jax.make_jaxpr(functools.partial(_inlined, traced))(arrays)
         count = len(jax.tree.leaves(shapes[0]))
-        outline = [(e.primitive, *(x.aval for x in e.outvars)) for e in all_equations(flat.jaxpr)]
+        outline = [
+            (e.primitive, *(x.aval for x in e.outvars))
+            for e in primitives.all_equations(flat.jaxpr)
+        ]
         if (key := (len(attempt.needs), *outline)) not in attempt.plans:
-            planner = Planner(_rule_for_repeats(flat, arrays, count))
+            planner = Planner(_must_run_once_in(flat, arrays, count))
             wanted = flat.jaxpr.outvars[:count]
             attempt.plans[key] = planner.plans(flat.jaxpr, flat.jaxpr.invars, wanted)
         plans = attempt.plans[key]
         plan = cheapest_within([p for p in plans if attempt.may_nest or not p.nests()], target)
         attempt.needs.append([Estimate(each.need.peak, each.need.cost) for each in plans])
         attempt.chosen.append(Estimate(plan.need.peak, plan.need.cost))
-        attempt.notes.append(_in_words(plan, flat.jaxpr))
+        attempt.notes.append("; ".join(_phrases(plan, flat.jaxpr)) or "nothing is recomputed")
         return jax.tree.unflatten(jax.tree.structure(shapes), _run(flat, plan, arrays))
 
     return planned  # type: ignore[return-value]
 
 
-def _rule_for_repeats(flat: ClosedJaxpr, arrays: Arrays, count: int) -> Callable[[JaxprEqn], bool]:
-    """Tells what must run once: also every custom rule, if the forward pass of one calls back."""
+def _must_run_once_in(flat: ClosedJaxpr, arrays: Arrays, count: int) -> Callable[[JaxprEqn], bool]:
+    """Extends `must_run_once` to all custom rules if the forward rule of any has a callback."""
 
     def has_rule(eqn: JaxprEqn) -> bool:
         return any(lookup(inner).role is Role.CUSTOM_RULE for inner in equations_in(eqn))
@@ -94,21 +82,22 @@ def _inlined(program: AnyJaxpr, inputs: Values) -> Values:
     """Runs the program with its calls inlined, in loops too, so that cuts can fall there."""
 
     def hook(eqn: JaxprEqn, operands: Values) -> Values:
-        return step_into(eqn, operands, _inlined) if can_open(eqn) else bind(eqn, operands)
+        return (
+            step_into(eqn, operands, _inlined) if primitives.can_open(eqn) else bind(eqn, operands)
+        )
 
     return evaluate(inline(program), inputs, hook)
 
 
 def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -> Values:
-    jaxpr, values = opened(program), Environment(program, inputs)
+    jaxpr, values = primitives.opened(program), Environment(program, inputs)
     # An equation with no results is there for its effect, so it runs after the checkpoint.
     effects = [x for eqn in jaxpr.eqns if not eqn.outvars for x in variables(eqn.invars)]
     last_use = last_uses(jaxpr) | dict.fromkeys(effects, len(jaxpr.eqns))
     for segment in plan.segments():
         eqns = [jaxpr.eqns[i] for i in segment.span]
-        hook = functools.partial(
-            _run_equation, segment, {jaxpr.eqns[i] for i in segment.kept or ()}
-        )
+        kept = {jaxpr.eqns[i] for i in segment.kept or ()}
+        hook = functools.partial(_run_equation, segment, kept)
         if segment.kept is not None:
             inside = [eqn for eqn in eqns if eqn.outvars]
             made = (var for eqn in inside for var in eqn.outvars)
@@ -123,7 +112,7 @@ def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -
     return values.outputs()
 
 
-def _run_part(values: Environment, eqns: list[JaxprEqn], hook: Hook, wanted: list[Var]) -> Values:
+def _run_part(values: Environment, eqns: list[JaxprEqn], hook: Any, wanted: list[Var]) -> Values:
     return values.fork().run(eqns, hook).read(wanted)
 
 
@@ -142,9 +131,9 @@ def _run_inside(eqn: JaxprEqn, inside: Inside, operands: Values) -> Values:
     bodies = [functools.partial(_run, body.program, plan, in_loop=in_loop) for body, plan in pairs]
     if inside.blocks:
         eqn, loop = _without_its_annotation(eqn)
-        with context_of(eqn):
-            return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks, loop)
     with context_of(eqn):
+        if inside.blocks:
+            return _scan_in_blocks(eqn, operands, bodies[0], inside.blocks, loop)
         return primitive.rule(eqn, operands, *bodies)
 
 
@@ -180,21 +169,14 @@ def _scan_in_blocks(
     return [*carry, *ys]
 
 
-def _in_words(plan: Plan, jaxpr: Jaxpr) -> str:
-    return "; ".join(_phrases(plan, jaxpr)) or "nothing is recomputed"
-
-
 def _phrases(plan: Plan, jaxpr: Jaxpr) -> Iterator[str]:
-    if checked := [segment for segment in plan.segments() if segment.kept is not None]:
-        steps = [jaxpr.eqns[i] for segment in checked for i in segment.span]
+    if recomputed := [segment for segment in plan.segments() if segment.kept is not None]:
+        steps = [jaxpr.eqns[i] for segment in recomputed for i in segment.span]
         products = sum(lookup(eqn).role is Role.PRODUCT for eqn in steps)
-        kept = sum(len(segment.kept or ()) for segment in checked)
-        yield (
-            f"{len(checked)} checkpoint{'s' * (len(checked) > 1)} around {len(steps)} of "
-            f"{len(jaxpr.eqns)} operations"
-            + f", keeping {kept} of {products} products"
-            * bool(kept)
-        )
+        kept = sum(len(segment.kept or ()) for segment in recomputed)
+        checkpoints = f"{len(recomputed)} checkpoint{'s' * (len(recomputed) > 1)}"
+        keeping = f", keeping {kept} of {products} products" if kept else ""
+        yield f"{checkpoints} around {len(steps)} of {len(jaxpr.eqns)} operations{keeping}"
     for _, span, _, inside in plan.segments():
         if inside and inside.need.cost:
             eqn = jaxpr.eqns[span.start]

@@ -4,16 +4,16 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
+from cellax.base.types import T
 from cellax.core.refs import Use
 from cellax.private_jax import internals
 from cellax.program import rules
 
-T = TypeVar("T")
 Atom = Var | Literal
 AnyJaxpr = Jaxpr | ClosedJaxpr
 

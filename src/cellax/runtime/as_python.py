@@ -3,20 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 
 from cellax.base import numerics
-from cellax.base.types import Args, Kwargs, PyTree
+from cellax.base.types import Args, Kwargs, PyTree, R
 from cellax.core import refs, scope
 from cellax.core.protocol import cell_of, invalidate
 from cellax.private_jax import internals
 from cellax.program.evaluate import as_jax_array
 from cellax.program.skeleton import is_numeric, split
 from cellax.runtime.journal import Journal, NeedsTrace
-
-R = TypeVar("R")
 
 
 class Uncommitted(NamedTuple):

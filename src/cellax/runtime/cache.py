@@ -3,13 +3,12 @@
 import collections
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Generic
 
 import jax
 
+from cellax.base.types import T
 from cellax.private_jax import internals
-
-T = TypeVar("T")
 
 _LONGEST_TEXT = 2**24  # Longer means large constants, which an entry might keep alive.
 

@@ -1,14 +1,13 @@
 """The way back over the boundary: read the cells, run a pure function, write the results."""
 
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cellax.base import numerics
-from cellax.base.types import Arrays, PyTree
+from cellax.base.types import Arrays, P, PyTree, R
 from cellax.core import refs
 from cellax.core.refs import Use
 from cellax.private_jax import internals
@@ -17,9 +16,6 @@ from cellax.program.trace import trace_call
 from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.executable import Executable
 from cellax.runtime.lowering import jit_on_buffers
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # (values of the state, arrays) -> (any result, new values of the state that is written)
 Pure = Callable[[list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]

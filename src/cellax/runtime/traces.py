@@ -59,7 +59,7 @@ class CachedTrace:
         return jax.jit(call)
 
     def keep(self, table: dict[Hashable, Any], key: Hashable, by_identity: list[object]) -> None:
-        """Stays in `table` for as long as all the objects live whose `id` is in the key."""
+        """Caches this trace in `table`, until any object dies whose `id` is part of the key."""
         if any(map(numerics.is_traced, (*self.program.refs, *self.program.consts))):
             return  # It holds an enclosing trace's values, so it is good for this call alone.
         keys = self._keys = [key]
@@ -81,7 +81,7 @@ class CachedTrace:
         table[key], self.is_kept = self, True
 
     def keep_too(self, table: dict[Hashable, Any], key: Hashable) -> None:
-        """Under a second key, for as long as under the first."""
+        """Caches this trace under a second key, which is dropped with the first."""
         if self.is_kept and table is self._table and key not in table:
             self._keys.append(key)
             table[key] = self
@@ -107,11 +107,11 @@ class History:
         internals.on_clear_caches(self)
 
     def is_repeat(self, summary: dict[str, str], planned: bool) -> bool:
-        """Whether only a budget makes it trace these arguments again. That does not count."""
+        """Whether only a memory budget causes this trace, which `max_traces` does not count."""
         earlier = self._planned.get(tuple(summary.items()))
         return earlier is not None and (earlier or planned)
 
-    def note(self, summary: dict[str, str], planned: bool) -> None:
+    def record(self, summary: dict[str, str], planned: bool) -> None:
         if not self.is_repeat(summary, planned):
             self.count, self.last_summary = self.count + 1, summary
             self._planned[tuple(summary.items())] = planned

@@ -24,13 +24,13 @@ from cellax.trees.module import Module
 from cellax.trees.paths import cells, member_path
 from cellax.trees.shard import beside
 
-# A sum has the total and the count, and under them what rounding has cut from each.
+# For a sum or mean, row 0 holds the total and the count, and row 1 their rounding errors.
 _EMPTY: dict[str, Any] = {"mean": np.zeros((2, 2)), "sum": np.zeros((2, 2))}
 _EMPTY |= {"max": np.array(-np.inf), "min": np.array(np.inf)}
 
 
 class _ExactSum(Sum):
-    """For sums that keep, beside the total, what rounding has cut from it."""
+    """The merge of a compensated sum, which keeps its rounding error beside its total."""
 
     accumulates = True
 
@@ -42,7 +42,7 @@ class _ExactSum(Sum):
 
 
 class Tally(State):
-    """The one cell of a `Metric`. A step pays for each buffer that it updates."""
+    """All the state of a `Metric` is in one cell, since each buffer adds to a step's dispatch."""
 
     _saved = _checked = False
     _merges = {  # noqa: RUF012
@@ -110,9 +110,8 @@ def _as_entries(name: str, given: Any) -> jax.Array:
         refuse(name, given, "an array")
     if not numerics.is_array(given):
         check_array(name, given)
-    if not isinstance(given, jax.Array) and not any(
-        map(numerics.is_traced, jax.tree.leaves(given))
-    ):
+    has_tracers = any(map(numerics.is_traced, jax.tree.leaves(given)))
+    if not (isinstance(given, jax.Array) or has_tracers):
         given = np.array(given)
         # JAX would wrap integers of 64 bits.
         given = given.astype(float) if given.dtype.kind in "iuO" else given

@@ -1,4 +1,4 @@
-"""`SlowModel`: a copy of a model that trails it, as a target network or an average of weights."""
+"""`SlowModel`: a moving average of a model, such as a target network."""
 
 import functools
 import numbers
@@ -13,16 +13,9 @@ from jax.typing import ArrayLike
 from cellax.arguments.checks import no_cells_in
 from cellax.base import numerics
 from cellax.base.types import PyTree
-from cellax.core import refs
+from cellax.core import protocol, refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Rng, State
-from cellax.core.protocol import (
-    give_name,
-    mark_as_weight,
-    set_stack_depths,
-    stack_depths,
-    traits,
-)
 from cellax.program.skeleton import is_numeric
 from cellax.train.metric import Metric, Tally
 from cellax.transforms.jit.jit import jit
@@ -39,7 +32,7 @@ Schedule = Callable[[jax.Array], ArrayLike]
 
 
 class SlowModel(Module):
-    """A copy of `source` that is called and read like it, gets no gradient, and trails it.
+    """A copy of `source` that is called and read like it, gets no gradient, and follows it slowly.
 
     Calls 0, `every`, 2·`every`… of `update()` do `slow += rate * (source - slow)`. Floats are kept
     in at least float32 and used in the source's dtype; other dtypes are copied; an `Rng` is shared.
@@ -90,8 +83,12 @@ class SlowModel(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for source, kept in self._cx_pairs:
-            if isinstance(source, Cell) and isinstance(kept, Cell) and traits(source).is_weight:
-                mark_as_weight(kept)
+            if (
+                isinstance(source, Cell)
+                and isinstance(kept, Cell)
+                and protocol.traits(source).is_weight
+            ):
+                protocol.mark_as_weight(kept)
 
     @jit
     def update(self) -> None:
@@ -187,8 +184,8 @@ def _kept_copy(cell: Cell, path: str) -> State:
     # In 16 bits, a small step rounds to nothing and the copy never moves.
     if numerics.is_inexact(value.dtype) and value.dtype.itemsize < 4:
         value = value.astype(jnp.float32)
-    source = traits(cell)
+    source = protocol.traits(cell)
     kept = State(value, rollback=source.rollback, merge=source.merge.name)
-    give_name(kept, f"SlowModel.{source.name or type(cell).__name__}")
-    set_stack_depths(kept, stack_depths(cell, path))
+    protocol.give_name(kept, f"SlowModel.{source.name or type(cell).__name__}")
+    protocol.set_stack_depths(kept, protocol.stack_depths(cell, path))
     return kept

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import jax
 
 from cellax.arguments.checks import check_function, check_live
 from cellax.base import numerics, placement
-from cellax.base.types import Args, Kwargs, PyTree
+from cellax.base.types import Args, Kwargs, P, PyTree, R
 from cellax.core import scope
 from cellax.core.cell import Cell
 from cellax.core.protocol import cell_of, conform, describe, ref_of
@@ -18,9 +18,6 @@ from cellax.transforms.transformed import Transformed
 from cellax.trees.paths import cells
 from cellax.trees.stack.rows import refuse_rows
 from cellax.trees.values import check_like
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def pure(
@@ -66,9 +63,7 @@ class _Pure(Transformed):
                     raise
                 varying[cell] |= axes
 
-    def _run(
-        self, values: Mapping[str, Any], args: Args, kwargs: Kwargs
-    ) -> tuple[PyTree, dict[str, jax.Array]]:
+    def _run(self, values: Mapping[str, Any], args: Args, kwargs: Kwargs) -> tuple[PyTree, PyTree]:
         values = {path: conform(cell, values[path]) for path, cell in self._cells.items()}
         program, arrays = trace_call(self._fn, args, kwargs)
         path_of = {id(ref_of(cell)): path for path, cell in self._cells.items()}
@@ -79,9 +74,7 @@ class _Pure(Transformed):
                     "cx.pure. Add it, as in cx.pure(fn, {'model': model, 'rng': rng})."
                 )
         touched = [path_of[id(ref)] for ref in program.refs]
-        state = [
-            _varying_as(values[path], ref) for path, ref in zip(touched, program.refs, strict=True)
-        ]
+        state = list(map(_varying_as, [values[path] for path in touched], program.refs))
         outputs, new = program(state, arrays)
         changes = {touched[i]: value for i, value in zip(program.written, new, strict=True)}
         return program.outputs.fill(outputs), {**values, **changes}

@@ -1,10 +1,10 @@
 """`replace`: a copy of a tree with one node changed, sharing every other cell."""
 
 from collections.abc import Callable, Container, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from cellax.arguments.checks import check_callback, check_flag, check_instance, check_type
-from cellax.base.types import PyTree
+from cellax.base.types import PyTree, T
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.kinds import Rng
@@ -17,7 +17,6 @@ from cellax.trees.copying import Copier
 from cellax.trees.module import Module
 from cellax.trees.stack.stack import Stack
 
-T = TypeVar("T")
 Change = Callable[[Any], PyTree]
 
 

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from cellax.arguments.checks import check_live, no_cells_in
 from cellax.arguments.transforms import check_rules
 from cellax.base import numerics, placement
 from cellax.base.placement import Sharding
-from cellax.base.types import PyTree
+from cellax.base.types import PyTree, T
 from cellax.base.warning import warn
 from cellax.core import refs
 from cellax.core.cell import Cell
@@ -24,7 +23,6 @@ from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 from cellax.trees.stack.rows import refuse_rows
 
-T = TypeVar("T")
 ShardingRule = Callable[[str, Cell], Sharding | jax.P]
 SlotRule = Callable[[str, Cell], Sharding | jax.P | None]
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from cellax.arguments.checks import check_array, check_instance, no_cells_in
 from cellax.base import numerics
 from cellax.base.messages import shown
 from cellax.base.numerics import type_text
-from cellax.base.types import PyTree
+from cellax.base.types import PyTree, T
 from cellax.base.warning import warn
 from cellax.core import pending, refs
 from cellax.core.cell import Cell
@@ -22,8 +22,6 @@ from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.copying import substitute
 from cellax.trees.paths import cell_paths
-
-T = TypeVar("T")
 
 
 @overload

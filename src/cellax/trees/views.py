@@ -1,6 +1,6 @@
 """The same model with its weights in another dtype: `view` to read them so, `astype` to copy."""
 
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from cellax.arguments.checks import check_flag, no_cells_in
 from cellax.base import numerics
 from cellax.base.messages import refuse
-from cellax.base.types import DType, Index, PyTree
+from cellax.base.types import DType, Index, PyTree, T
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
 from cellax.core.nodes import COMPOSITE, join
@@ -22,8 +22,6 @@ from cellax.trees.ancestors import record_copy
 from cellax.trees.copying import Copier, refuse_originals
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
-
-T = TypeVar("T")
 
 
 class Narrowed(View):

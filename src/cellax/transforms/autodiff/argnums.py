@@ -6,6 +6,8 @@ from cellax.base.types import Args, Arrays, Kwargs, PyTree
 from cellax.core.opaque import Opaque
 from cellax.program.skeleton import flatten, is_numeric, split
 
+_USE_WRT = "Pass it as wrt= to cx.grad, or differentiate by its snapshot, cx.read(model)."
+
 
 class Arguments:
     """`points` are the arrays of the arguments at `argnums`, whose tuple has this `structure`."""
@@ -25,25 +27,19 @@ class Arguments:
         self.points, self.structure = flatten(tuple(args[number] for number in numbers))
         for point in self.points:
             if not is_numeric(point):
-                remedy = (
-                    "Pass it as wrt= to cx.grad, or differentiate by its snapshot, cx.read(model)"
-                    if isinstance(point, Opaque)
-                    else "Pass floats there"
-                )
+                remedy = _USE_WRT if isinstance(point, Opaque) else "Pass floats there."
                 raise TypeError(
-                    f"argnums={argnums} asks for the gradient of a {type(point).__name__}. "
-                    f"{remedy}."
+                    f"argnums={argnums} asks for the gradient of a {type(point).__name__}. {remedy}"
                 )
         rest = [None if i in self._numbers else argument for i, argument in enumerate(args)]
         others, self._skeleton = split((rest, kwargs))
         self.arrays = [*self.points, *others]
 
     def call(self, arrays: Arrays) -> PyTree:
-        """The function's result for others in place of `self.arrays`."""
+        """Calls the function with `arrays` in place of `self.arrays`."""
         count = len(self.points)
         args, kwargs = self._skeleton.fill(arrays[count:])
-        for number, value in zip(
-            self._numbers, self.structure.unflatten(arrays[:count]), strict=True
-        ):
+        chosen = self.structure.unflatten(arrays[:count])
+        for number, value in zip(self._numbers, chosen, strict=True):
             args[number] = value
         return self._fn(*args, **kwargs)

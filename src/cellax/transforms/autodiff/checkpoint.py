@@ -1,20 +1,17 @@
 """`checkpoint`: recompute in the backward pass, without repeating a write."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
 from cellax.arguments.transforms import checked_policy
-from cellax.base.types import Policy
+from cellax.base.types import P, Policy, R
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import trace_call
 from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
 from cellax.transforms.transformed import Transformed
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def checkpoint(fn: Callable[P, R], *, policy: Policy | None = None) -> Callable[P, R]:
@@ -42,6 +39,5 @@ class _Checkpoint(Transformed):
         program, arrays = trace_call(self._fn, args, kwargs)
         pure = jax.checkpoint(program.__call__, policy=policy)
         compiled = has_control_flow(program.jaxpr)
-        return program.outputs.fill(
-            run(program.refs, program.uses, pure, arrays, compiled=compiled)
-        )
+        outputs = run(program.refs, program.uses, pure, arrays, compiled=compiled)
+        return program.outputs.fill(outputs)

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 
 from cellax.arguments.checks import check_count, check_flag, check_integers, no_cells_in
 from cellax.base import numerics
-from cellax.base.types import Args, Kwargs, PyTree
+from cellax.base.types import Args, Kwargs, P, PyTree, R
 from cellax.core.kinds import Param
 from cellax.core.protocol import describe
 from cellax.program.skeleton import split
@@ -23,8 +23,6 @@ from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 from cellax.trees.stack.rows import refuse_rows
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Aux = TypeVar("Aux")
 
 
@@ -176,14 +174,9 @@ class _ValueAndGrad(Transformed):
                 raise TypeError(
                     f"argnums={self._argnums} asks for the gradient of {dtype}. Pass floats there."
                 )
-        objective = (PythonObjective if runs_as_python() else Objective)(
-            arguments.call,
-            arguments.arrays,
-            name=name_of(self._fn),
-            point_count=len(arguments.points),
-            **self._options,
-        )
-        value, flat_grads = objective.value_and_grad()
+        kind = PythonObjective if runs_as_python() else Objective
+        options = {"name": name_of(self._fn), "point_count": len(arguments.points), **self._options}
+        value, flat_grads = kind(arguments.call, arguments.arrays, **options).value_and_grad()
         grads = arguments.structure.unflatten(flat_grads)
         return value, grads[0] if isinstance(self._argnums, int) else grads
 

@@ -1,14 +1,14 @@
 """JAX's other derivatives, for functions that use any cell. Each write happens once, forward."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 
 from cellax.arguments.checks import check_flag, check_function, check_integers
 from cellax.base.messages import refuse, shown
 from cellax.base.numerics import is_inexact, is_traced
-from cellax.base.types import Args, Arrays, Kwargs, PyTree
+from cellax.base.types import Args, Arrays, Kwargs, P, PyTree
 from cellax.core import scope
 from cellax.memory.rewrite import within_budget
 from cellax.program.annotations import Tangents, annotate_arrays
@@ -18,8 +18,6 @@ from cellax.program.trace import name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.autodiff.argnums import Arguments
 from cellax.transforms.transformed import Transformed
-
-P = ParamSpec("P")
 
 
 def jvp(
@@ -95,9 +93,8 @@ def jacrev(
     >>> print(cx.jacrev(lambda x: x * w.swap(0.0))(1.0), w[...])
     [2. 3.] [0. 0.]
     """
-    return _Jacobian(
-        jax.jacrev, fun, argnums, has_aux, holomorphic=holomorphic, allow_int=allow_int
-    )
+    options = {"holomorphic": holomorphic, "allow_int": allow_int}
+    return _Jacobian(jax.jacrev, fun, argnums, has_aux, **options)
 
 
 def hessian(
@@ -185,9 +182,8 @@ def _derive(
 
 
 def _as_derivative(tree: PyTree) -> PyTree:
-    annotate_arrays(
-        Tangents(), [x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x.dtype)]
-    )
+    tangents = [x for x in jax.tree.leaves(tree) if is_traced(x) and is_inexact(x.dtype)]
+    annotate_arrays(Tangents(), tangents)
     return tree
 
 

@@ -36,18 +36,14 @@ class Pieces:
         return jnp.arange(self.numbers.start, self.numbers.stop, dtype=jnp.int32)
 
     def take(self, arrays: Arrays, index: jax.Array) -> list[jax.Array]:
-        return [
-            self._rows(jnp.asarray(x), index) if i in self.batched else x
-            for i, x in enumerate(arrays)
-        ]
+        return [self._rows(x, index) if i in self.batched else x for i, x in enumerate(arrays)]
 
     def types(self, arrays: Arrays) -> list[Aval]:
         types = types_of(arrays)
-        if not self.batched:
-            return types
-        return jax.make_jaxpr(self.take)(types, 0).out_avals
+        return jax.make_jaxpr(self.take)(types, 0).out_avals if self.batched else types
 
     def _rows(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
         if self.rows % self.total:
             return x[index + self.total * jnp.arange(self.size)]
         # The leading axis stays in place, so a sharded batch needs no communication.
@@ -80,10 +76,8 @@ def row_axis(piece: Aval, whole: Aval, pieces: Pieces, name: str) -> int | None:
     if piece.shape == whole.shape:
         return None
     for axis, length in enumerate(whole.shape):
-        if (
-            length == pieces.rows
-            and (*whole.shape[:axis], pieces.size, *whole.shape[axis + 1 :]) == piece.shape
-        ):
+        cut_here = (*whole.shape[:axis], pieces.size, *whole.shape[axis + 1 :])
+        if length == pieces.rows and cut_here == piece.shape:
             return axis
     raise TypeError(
         f"With microbatch, the aux of {name} must have a fixed shape, or an entry for "
@@ -97,18 +91,12 @@ def interleaved(stages: Arrays, axis: int, rows: int) -> jax.Array:
     stages = [jnp.moveaxis(x, axis + 1, 0) for x in stages]
     if len(stages) == 2:  # The shorter pieces get a row more, which is then cut off.
         stages = [jnp.concatenate([stages[0], jnp.concatenate([stages[1], stages[1][:1]])], 1)]
-    return jnp.moveaxis(
-        stages[0].reshape(stages[0].shape[0] * stages[0].shape[1], *stages[0].shape[2:])[:rows],
-        0,
-        axis,
-    )
+    size, count, *rest = stages[0].shape
+    return jnp.moveaxis(stages[0].reshape(size * count, *rest)[:rows], 0, axis)
 
 
 def add_gradient(
-    loss: Callable[[list[jax.Array]], Any],
-    points: list[jax.Array],
-    seed: ArrayLike,
-    totals: Arrays | None,
+    loss: Callable[..., Any], points: Arrays, seed: ArrayLike, totals: Arrays | None
 ) -> tuple[list[jax.Array], Any]:
     """`totals + seed * gradient`, and the aux of `loss`."""
     backward: Any

@@ -1,6 +1,7 @@
 """One traced call of a loss, and its gradient, over the whole batch or over pieces of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,26 +22,18 @@ from cellax.program.annotations import Loop, Rounds
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import Program, trace, types_of
 from cellax.runtime.run import run
-from cellax.transforms.autodiff.microbatch import (
-    Pieces,
-    add_gradient,
-    interleaved,
-    row_axis,
-    split_rows,
-)
+from cellax.transforms.autodiff import microbatch as microbatching
 
 
 @dataclasses.dataclass
 class Stage:
     """The loss, traced for pieces of one size. `indices` finds its state in the objective's."""
 
-    pieces: Pieces
+    pieces: microbatching.Pieces
     program: Program
     indices: list[int]
 
-    def __call__(
-        self, state: Arrays, arrays: Arrays
-    ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+    def __call__(self, state: Arrays, arrays: Arrays) -> tuple[Arrays, dict[int, jax.Array]]:
         outputs, new = self.program([state[i] for i in self.indices], arrays)
         return outputs, {self.indices[i]: x for i, x in zip(self.program.written, new, strict=True)}
 
@@ -63,12 +56,11 @@ class Objective:
         self._held: list[jax.Ref] = []
         self._uses: list[Use] = []
         self._indices: dict[int, int] = {}
-        for pieces in split_rows(arrays, point_count, microbatch):
+        for pieces in microbatching.split_rows(arrays, point_count, microbatch):
             program = trace(lambda traced, _: call(traced), pieces.types(arrays), name=name)
             check_output(program.outputs.fill(program.output_types), name, has_aux)
-            self._stages.append(
-                Stage(pieces, program, list(map(self._index_for, program.refs, program.uses)))
-            )
+            indices = list(map(self._index_for, program.refs, program.uses))
+            self._stages.append(Stage(pieces, program, indices))
         self._is_split = self._stages[0].pieces.total > 1
         self._row_axes = self._find_row_axes(call) if self._is_split else {}
         # For each param that the loss uses, by its number: the index of its ref in the state.
@@ -93,7 +85,9 @@ class Objective:
             return {}  # It takes only pieces of this size, so it has no result for the batch.
         for stage in self._stages:
             pairs = zip(stage.program.output_types, whole.output_types, strict=True)
-            axes = [row_axis(piece, aval, stage.pieces, name) for piece, aval in pairs]
+            axes = [
+                microbatching.row_axis(piece, aval, stage.pieces, name) for piece, aval in pairs
+            ]
         return {i: axis for i, axis in enumerate(axes) if axis is not None}
 
     def _index_for(self, ref: jax.Ref, use: Use) -> int:
@@ -121,7 +115,7 @@ class Objective:
         return program.outputs.fill(outputs), [*of_params, *grads[len(found) :]]
 
     def _points(self, state: Arrays, arrays: Arrays) -> list[jax.Array]:
-        """What the loss is differentiated by."""
+        """The values with respect to which the loss is differentiated."""
         inputs = [*state, *arrays]
         return [inputs[i] for i in self._chosen]
 
@@ -130,7 +124,7 @@ class Objective:
         return stage(moved[: len(state)], moved[len(state) :])
 
     def _gradient_of(self, param: Param, found: jax.Array | None) -> jax.Array:
-        """From that of its point, which it lacks if the loss does not use it."""
+        """`found` is the gradient of the param's whole ref, or None if the loss does not use it."""
         return part_of(param, refs.zeros_like(ref_of(param)) if found is None else found)
 
     def as_function(self) -> Callable[[Sequence[jax.Array]], jax.Array]:
@@ -159,32 +153,31 @@ class Objective:
         averaged = [i for i in range(len(output_types)) if i not in self._row_axes]
         means = {i: widened(numerics.zeros_of(output_types[i])) for i in averaged}
         grads = [widened(jnp.zeros_like(point)) for point in points]
+
+        def body(stage: Stage, state: Arrays, carry: PyTree, index: jax.Array) -> PyTree:
+            means, grads, changes = carry
+            weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
+            seed, state = None if scale is None else scale * weight, _changed(state, changes)
+            outputs, grads, changes = self._piece(stage, state, piece, seed, grads)
+            means = {i: mean + weight * widened(outputs[i]) for i, mean in means.items()}
+            return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
+
         by_stage = []
         for stage in self._stages:
-
-            def body(
-                carry: PyTree, index: jax.Array, stage: Stage = stage, state: Arrays = state
-            ) -> tuple[PyTree, dict[int, jax.Array]]:
-                means, grads, changes = carry
-                weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
-                seed = None if scale is None else scale * weight
-                outputs, grads, changes = self._piece(
-                    stage, _changed(state, changes), piece, seed, grads
-                )
-                means = {i: mean + weight * widened(outputs[i]) for i, mean in means.items()}
-                return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
-
+            step = functools.partial(body, stage, state)
             written = {stage.indices[i]: state[stage.indices[i]] for i in stage.program.written}
             numbers, indices = stage.pieces.numbers, stage.pieces.indices()
             with annotated(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
-                (means, grads, written), rows = jax.lax.scan(body, (means, grads, written), indices)
+                (means, grads, written), rows = jax.lax.scan(step, (means, grads, written), indices)
             state = _changed(state, written)
             by_stage.append(rows)
 
         def output(i: int, dtype: DType) -> jax.Array:
             if i in self._row_axes:
                 stacks = [rows[i] for rows in by_stage]
-                return interleaved(stacks, self._row_axes[i], self._stages[0].pieces.rows)
+                return microbatching.interleaved(
+                    stacks, self._row_axes[i], self._stages[0].pieces.rows
+                )
             return means[i].astype(dtype) if numerics.is_inexact(dtype) else means[i]
 
         outputs = [output(i, aval.dtype) for i, aval in enumerate(output_types)]
@@ -203,7 +196,9 @@ class Objective:
             return outputs[0], (outputs, changes)
 
         points = self._points(state, arrays)
-        grads, (outputs, changes) = add_gradient(within_budget(loss), points, seed, totals)
+        grads, (outputs, changes) = microbatching.add_gradient(
+            within_budget(loss), points, seed, totals
+        )
         return outputs, grads, changes
 
 

@@ -1,5 +1,6 @@
 """The gradient of a loss that runs as plain Python, under `jax.disable_jit()`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,39 +24,28 @@ from cellax.transforms.autodiff.microbatch import split_rows
 from cellax.transforms.autodiff.objective import Objective, check_output
 
 
+@dataclasses.dataclass(eq=False)
 class PythonObjective:
     """As `Objective`, but `reads_a_param` and `as_function` serve only after `value_and_grad`."""
 
-    def __init__(
-        self,
-        call: Callable[[list[jax.Array]], Any],
-        arrays: Arrays,
-        *,
-        name: str,
-        has_aux: bool,
-        microbatch: int | None,
-        params: Sequence[Param] = (),
-        point_count: int = 0,
-    ) -> None:
-        self._call, self._arrays = call, list(map(as_jax_array, arrays))
-        self._name, self._has_aux, self._microbatch = name, has_aux, microbatch
-        self._params, self._point_count = params, point_count
-        self._wholes = list({id(ref): ref for ref in map(ref_of, params)}.values())
+    call: Callable[[list[jax.Array]], Any]
+    arrays: Arrays
+    name: str
+    has_aux: bool
+    microbatch: int | None
+    params: Sequence[Param] = ()
+    point_count: int = 0
+
+    def __post_init__(self) -> None:
+        self.arrays = list(map(as_jax_array, self.arrays))
+        self._wholes = list({id(ref): ref for ref in map(ref_of, self.params)}.values())
         self._before: list[tuple[jax.Ref, jax.Array]] = []
         self._loss_at: Callable[[Arrays], jax.Array] = self._replayed
         self.reads_a_param = False
 
     @functools.cached_property
     def _traced(self) -> Objective:
-        return Objective(
-            self._call,
-            self._arrays,
-            name=self._name,
-            has_aux=self._has_aux,
-            microbatch=self._microbatch,
-            params=self._params,
-            point_count=self._point_count,
-        )
+        return Objective(**{f.name: getattr(self, f.name) for f in dataclasses.fields(self)})
 
     def value_and_grad(self, scale: ArrayLike = 1.0) -> tuple[Any, list[jax.Array]]:
         done = try_as_python(functools.partial(self._all_pieces, scale))
@@ -74,14 +64,14 @@ class PythonObjective:
             return self._traced.as_function()(params)
 
     def _all_pieces(self, scale: ArrayLike) -> tuple[PyTree, list[jax.Array]]:
-        groups = split_rows(self._arrays, self._point_count, self._microbatch)
+        groups = split_rows(self.arrays, self.point_count, self.microbatch)
         if groups[0].total == 1:
-            skeleton, outputs, grads = self._piece(self._arrays, scale)
+            skeleton, outputs, grads = self._piece(self.arrays, scale)
             return skeleton.fill(outputs), grads
         totals: list[jax.Array] = []
         for pieces in groups:
             for index in pieces.indices():
-                piece = pieces.take(self._arrays, index)
+                piece = pieces.take(self.arrays, index)
                 skeleton, outputs, grads = self._piece(piece, scale * pieces.weight)
                 if any(x.ndim for x in outputs) or (len(outputs) > 1 and groups[0].size == 1):
                     raise NeedsTrace  # Only a trace tells which results have an entry for each row.
@@ -97,21 +87,21 @@ class PythonObjective:
         count, seen = len(self._wholes), []
 
         def loss(points: list[jax.Array]) -> tuple[jax.Array, PyTree]:
-            call = functools.partial(self._call, [*points[count:], *arrays[self._point_count :]])
+            call = functools.partial(self.call, [*points[count:], *arrays[self.point_count :]])
             done = call_in_journal(call, zip(self._wholes, points, strict=False))
             outputs, skeleton = split(done.result, is_numeric)
             outputs = list(map(as_jax_array, outputs))
-            check_output(skeleton.fill(types_of(outputs)), self._name, self._has_aux)
+            check_output(skeleton.fill(types_of(outputs)), self.name, self.has_aux)
             self.reads_a_param |= any(id(ref) in done.journal.read_ids for ref in self._wholes)
             seen.append((skeleton, done.changed))
             return outputs[0], (outputs, done.new_values)
 
-        points = [*map(refs.load, self._wholes), *arrays[: self._point_count]]
+        points = [*map(refs.load, self._wholes), *arrays[: self.point_count]]
         value, backward, (outputs, new) = jax.vjp(loss, points, has_aux=True)
         with scope.differentiating():
             (grads,) = backward(jnp.ones_like(value) * jnp.asarray(seed, value.dtype))
         skeleton, changed = seen.pop()
         refs.store_all(changed, new)
         of_wholes = dict(zip(map(id, self._wholes), grads, strict=False))
-        of_params = [part_of(param, of_wholes[id(ref_of(param))]) for param in self._params]
+        of_params = [part_of(param, of_wholes[id(ref_of(param))]) for param in self.params]
         return skeleton, outputs, [*of_params, *grads[count:]]

@@ -11,7 +11,7 @@ import jax
 
 from cellax.arguments.checks import check_count, check_flag, check_type
 from cellax.arguments.transforms import check_static_selection, parse_size
-from cellax.base.types import Args, Arrays, Kwargs
+from cellax.base.types import Args, Arrays, Kwargs, P, R
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
 from cellax.core.view import View
@@ -20,24 +20,17 @@ from cellax.memory.step_search import fitted, placement_key
 from cellax.private_jax.internals import ConcreteArray, is_eager, jit_is_disabled
 from cellax.program.skeleton import split
 from cellax.program.trace import name_of, trace, types_of
+from cellax.runtime import signature
 from cellax.runtime.as_python import call_uncompiled
 from cellax.runtime.lowering import Lowering
-from cellax.runtime.signature import (
-    Parameters,
-    Static,
-    differences,
-    is_traceable,
-    settings_token,
-)
+from cellax.runtime.signature import Static, is_traceable
 from cellax.runtime.traces import CachedTrace, History
 from cellax.transforms.jit.quick_key import has_quick_key, quick_key
 from cellax.transforms.jit.stages import Lowered
 from cellax.transforms.transformed import Transformed
 from cellax.util._keys import typed_key
 
-P = ParamSpec("P")
 Rest = ParamSpec("Rest")
-R = TypeVar("R")
 Result = TypeVar("Result", covariant=True)
 _flatten = jax.tree_util.default_registry.flatten
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -52,7 +45,7 @@ class Step(Protocol[P, Result]):
         """As JAX's, for arrays or `ShapeDtypeStruct`s. Once compiled, the step compiles nothing."""
 
     def clear_cache(self) -> None:
-        """Frees the traces, and restarts the count of `max_traces`."""
+        """Frees the traces, and resets the count of `max_traces`."""
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -156,7 +149,7 @@ class _Jit(Transformed):
         budget: int | None,
     ) -> None:
         super().__init__(fn)
-        self._parameters = Parameters(fn, numbers, names)
+        self._parameters = signature.Parameters(fn, numbers, names)
         self._has_static = bool(self._parameters.numbers or self._parameters.names)
         self._donate, self._max_traces, self._budget = donate, max_traces, budget
         self._compiler_options = dict(compiler_options or {})
@@ -179,7 +172,7 @@ class _Jit(Transformed):
         return cached.rebuild(cached.run(arrays))
 
     def _is_quick(self, args: Args, kwargs: Kwargs, given: Arrays, arrays: Arrays) -> bool:
-        """Whether `quick_key` tells all about this call, and has found its arrays."""
+        """Whether the quick key identifies this call as the full key does, with the same arrays."""
         if self._budget is not None and placement_key(None, arrays):
             return False
         marked = self._parameters.mark_static(args, kwargs)
@@ -201,23 +194,19 @@ class _Jit(Transformed):
     def _find(
         self, args: Args, kwargs: Kwargs, only: CachedTrace | None = None
     ) -> tuple[CachedTrace, list[jax.Array]]:
-        """The trace for a call, and the arrays to run it on. While `only` lasts, none is made."""
+        """The trace for a call, and its arrays. While `only` is cached, a new trace is an error."""
         if self._has_static:
             args, kwargs = self._parameters.mark_static(args, kwargs)
         return self._lookup(args, kwargs, is_opaque, only)
 
     def _lookup(
-        self,
-        args: Args,
-        kwargs: Kwargs,
-        is_leaf: Callable[[object], bool],
-        only: CachedTrace | None,
+        self, args: Args, kwargs: Kwargs, is_leaf: Callable[[Any], bool], only: CachedTrace | None
     ) -> tuple[CachedTrace, list[jax.Array]]:
         # No Python here may grow with the number of cells in a module.
         leaves, structure = _flatten((args, kwargs), is_leaf)
         by_identity: list[object] = [self]
         parts = [self._key_of(leaf, args, kwargs, by_identity) for leaf in leaves]
-        key: Hashable = id(self), structure, settings_token(), *parts
+        key: Hashable = id(self), structure, signature.settings_token(), *parts
         arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
         if self._budget is not None:
             key = placement_key(key, arrays)
@@ -267,15 +256,14 @@ class _Jit(Transformed):
 
     def _trace(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]) -> CachedTrace:
         name, history = name_of(self._fn), self._history
-        summary = (
-            {} if self._max_traces is None else self._parameters.summary(args, kwargs, is_leaf)
-        )
+        is_limited = self._max_traces is not None
+        summary = self._parameters.summary(args, kwargs, is_leaf) if is_limited else {}
         planned = self._budget is not None or current_attempt() is not None
         if history.count == self._max_traces and not history.is_repeat(summary, planned):
+            changes = signature.differences(history.last_summary, summary)
             raise RuntimeError(
-                f"{name} needs a new trace, past max_traces={self._max_traces}: "
-                f"{differences(history.last_summary, summary)}. Keep that the same, or raise the "
-                "limit."
+                f"{name} needs a new trace, past max_traces={self._max_traces}: {changes}. "
+                "Keep that the same, or raise the limit."
             )
         arrays, skeleton = split((args, kwargs), is_traceable, is_leaf)
         statics = [leaf.value if isinstance(leaf, Static) else leaf for leaf in skeleton.leaves]
@@ -295,5 +283,5 @@ class _Jit(Transformed):
                 if number < len(names) and f"function {name} " in str(error):
                     error.add_note(f"arrays[{number}] is the argument {names[number]} of {name}.")
             raise
-        history.note(summary, planned)
+        history.record(summary, planned)
         return cached

@@ -1,14 +1,12 @@
 """What `step.lower(...)` and its `.compile()` give: JAX's objects, but called as the step is."""
 
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic
 
 import jax
 
+from cellax.base.types import P, R
 from cellax.runtime.lowering import Lowering
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Compiled(Generic[P, R]):

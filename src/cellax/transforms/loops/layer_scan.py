@@ -1,15 +1,13 @@
 """`LayerScan`: a stack of layers that is called like a loop over them, and traced once."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from cellax.arguments.checks import check_type
 from cellax.arguments.transforms import check_remat, check_unroll
-from cellax.base.types import Policy, PyTree
+from cellax.base.types import Policy, PyTree, T
 from cellax.transforms.loops.scan import scan
 from cellax.trees.stack.stack import Stack
-
-T = TypeVar("T")
 
 
 class LayerScan(Stack):

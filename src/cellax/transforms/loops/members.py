@@ -41,10 +41,9 @@ class Members:
         self.cell_axes: dict[Cell, int] = {}
         for i, ((keys, leaf), axis) in enumerate(zip(pairs, axes, strict=True)):
             if axis is not None:
-                root, keys = (
-                    (what, keys) if isinstance(what, str) else (what[keys[0].idx], keys[1:])
-                )
-                self._add(i, leaf, axis, root + jax.tree_util.keystr(keys))
+                name = what if isinstance(what, str) else what[keys[0].idx]
+                name += jax.tree_util.keystr(keys if isinstance(what, str) else keys[1:])
+                self._add(i, leaf, axis, name)
         if len(self._sizes) != 1:
             found = ", but ".join(f"{name} has {size}" for size, name in self._sizes.items())
             raise ValueError(
@@ -94,21 +93,21 @@ class Members:
 
     @property
     def array_types(self) -> list[Aval]:
-        types = types_of(self.arrays)
-        return [
-            numerics.without_axis(t, axis) for axis, t in zip(self.array_axes, types, strict=True)
-        ]
+        return list(map(numerics.without_axis, types_of(self.arrays), self.array_axes))
 
     @property
     def stand_ins(self) -> list[tuple[Cell, Aval]]:
-        return [
-            (cell, numerics.without_axis(type_of(cell), axis))
-            for cell, axis in self.cell_axes.items()
-        ]
+        axes = self.cell_axes.items()
+        return [(cell, numerics.without_axis(type_of(cell), axis)) for cell, axis in axes]
 
     def member(self, slices: Arrays, stand_ins: Sequence[Cell]) -> PyTree:
         """The tree as one member sees it."""
         return self._structure.unflatten(self._member_leaves(slices, stand_ins))
+
+    def call(self, fn: Callable[..., PyTree], slices: Arrays, stand_ins: Sequence[Cell]) -> PyTree:
+        """Calls `fn` for one member, if the tree is `(args, kwargs)`."""
+        args, kwargs = self.member(slices, stand_ins)
+        return fn(*args, **kwargs)
 
     def builder(self, stand_ins: Sequence[Cell]) -> Callable[[Arrays], PyTree]:
         """`member`, for many calls with the same stand-ins. It copies modules only once."""

@@ -1,7 +1,7 @@
 """A loop or map over rows of a stack runs on stand-ins for them, which are then put back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import jax
 
@@ -29,7 +29,7 @@ M = TypeVar("M", bound=MappedArguments)
 
 
 def on_plain_cells(loop: Callable[[M], PyTree], arguments: M, name: str) -> PyTree:
-    """`loop(arguments)`, so that no loop or map has to know about rows."""
+    """Runs `loop(arguments)` with plain cells in place of any rows, so no loop has to know them."""
     rows = [cell for cell in arguments.cells if is_part(cell)]
     if not rows:
         return loop(arguments)
@@ -43,24 +43,20 @@ def on_plain_cells(loop: Callable[[M], PyTree], arguments: M, name: str) -> PyTr
     def pure(state: list[jax.Array], _: Arrays) -> tuple[PyTree, Arrays]:
         seen = [part_of(row_at[i], x) if i in row_at else x for i, x in enumerate(state)]
         outputs, new = program(seen, [])
-        pairs = zip(program.written, new, strict=True)
-        return outputs, [
-            with_part(row_at[i], state[i], x, program.uses[i]) if i in row_at else x
-            for i, x in pairs
-        ]
+        for n, i in enumerate(program.written):
+            if i in row_at:
+                new[n] = with_part(row_at[i], state[i], new[n], program.uses[i])
+        return outputs, new
 
     state = whole_state(program, program.refs, rows)
     return program.outputs.fill(run(state, program.uses, pure, [], compiled=True))
 
 
 def substitute_at(
-    leaves: Sequence[PyTree],
-    indices: Sequence[int],
-    replacements: Mapping[int, object],
-    **options: Any,
+    leaves: Sequence[PyTree], indices: Sequence[int], new: Mapping[int, object], rows: object = None
 ) -> list[PyTree]:
     """`substitute`, for only the leaves at these indices."""
-    twins = substitute([leaves[i] for i in indices], replacements, **options)
+    twins = substitute([leaves[i] for i in indices], new, rows=rows)
     by_index = dict(zip(indices, twins, strict=True))
     return [by_index.get(i, leaf) for i, leaf in enumerate(leaves)]
 

@@ -1,5 +1,6 @@
 """`scan`: a loop that is traced once, over arrays and the members of stacks."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,17 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from cellax.arguments.checks import check_callback, check_flag
-from cellax.arguments.transforms import (
-    check_length,
-    check_remat,
-    check_unroll,
-    checked_policy,
-)
+from cellax.arguments.transforms import check_length, check_remat, check_unroll, checked_policy
 from cellax.base import numerics
 from cellax.base.annotate import annotated
 from cellax.base.messages import shown
 from cellax.base.numerics import type_text
-from cellax.base.types import Arrays, Policy, PyTree
+from cellax.base.types import Arrays, Aval, Policy, PyTree
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque, is_opaque, stood_for
 from cellax.memory.blocks import scan_in_blocks
@@ -135,28 +131,28 @@ def _trace_step(
             raise TypeError(f"{name} must return a pair (carry, y), not {shown(result)}.")
         new = split(thaw(result[0]), is_numeric)[1]
         if not new.is_like(skeleton):
-            _refuse_carry(
-                name, "", str(skeleton.structure), f"{new.structure}, or other constants in it"
-            )
+            returned = f"{new.structure}, or other constants in it"
+            _refuse_carry(name, "", str(skeleton.structure), returned)
         return thaw(result[0]), result[1]
 
     while True:
         given = types_of(carry)
         program = trace(step, [*given, *members.array_types], members.stand_ins, name)
-        settled = True
-        for i, (old, new) in enumerate(zip(given, program.output_types, strict=False)):
-            if (
-                old.weak_type
-                and old.dtype != new.dtype
-                and jnp.result_type(carry[i], new.dtype) == new.dtype
-            ):
-                carry[i], settled = jnp.asarray(carry[i], new.dtype), False
-        if settled:
+        pairs = list(zip(given, program.output_types, strict=False))
+        promoted = [i for i, (old, new) in enumerate(pairs) if _is_promoted(carry[i], old, new)]
+        if not promoted:
             break
+        for i in promoted:
+            carry[i] = jnp.asarray(carry[i], program.output_types[i].dtype)
     for path, old, new in zip(skeleton.array_paths(), given, program.output_types, strict=False):
         if type_text(old) != type_text(new):
             _refuse_carry(name, path, type_text(old), type_text(new))
     return program, carry
+
+
+def _is_promoted(value: jax.Array, old: Aval, new: Aval) -> bool:
+    may_change = old.weak_type and old.dtype != new.dtype
+    return may_change and jnp.result_type(value, new.dtype) == new.dtype
 
 
 def _refuse_carry(name: str, path: str, old: str, new: str) -> NoReturn:
@@ -166,6 +162,7 @@ def _refuse_carry(name: str, path: str, old: str, new: str) -> NoReturn:
     )
 
 
+@dataclasses.dataclass(eq=False)
 class _Loop:
     """The pure loop: (state, carry and xs) -> (carry and ys, written state).
 
@@ -173,27 +170,21 @@ class _Loop:
     place, because emitting them as `ys` would copy a whole cache on each call.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        remat: int,
-        *,
-        loop: Loop,
-        carry_count: int,
-        length: int,
-        reverse: bool,
-        unroll: int | bool,
-        policy: Policy | None,
-    ) -> None:
-        self.program, self.remat, self.loop = program, remat, loop
-        self.carry_count, self.length = carry_count, length
-        self.reverse, self.unroll, self.policy = reverse, unroll, policy
-        shared_count = len(program.refs)
-        self.shared = [i for i in program.written if i < shared_count]
-        self.rewritten = program.written[len(self.shared) :]
-        self.only_read = [
-            i for i in range(shared_count, len(program.uses)) if i not in self.rewritten
-        ]
+    program: Program
+    remat: int
+    loop: Loop
+    carry_count: int
+    length: int
+    reverse: bool
+    unroll: int | bool
+    policy: Policy | None
+
+    def __post_init__(self) -> None:
+        written, shared_count = self.program.written, len(self.program.refs)
+        self.shared = [i for i in written if i < shared_count]
+        self.rewritten = written[len(self.shared) :]
+        stacked = range(shared_count, len(self.program.uses))
+        self.only_read = [i for i in stacked if i not in self.rewritten]
 
     def __call__(self, state: list[jax.Array], arrays: list[jax.Array]) -> tuple[PyTree, Arrays]:
         types = self.program.output_types
@@ -218,20 +209,16 @@ class _Loop:
     ) -> tuple[PyTree, Arrays]:
         step: Any = self.program.__call__
         if self.remat:
-            step = jax.checkpoint(
-                step, prevent_cse=self.unroll != 1 or length == 1, policy=self.policy
-            )
+            prevent_cse = self.unroll != 1 or length == 1  # A true loop needs no barrier.
+            step = jax.checkpoint(step, prevent_cse=prevent_cse, policy=self.policy)
+        state_order = [*self.program.written, *self.only_read]
 
         def body(loop_carry: PyTree, row: PyTree) -> tuple[Any, Any]:
             ((carry, shared), wholes), (index, read) = loop_carry, row
             rows = [jax.lax.dynamic_index_in_dim(x, index, keepdims=False) for x in wholes]
-            known = dict(
-                zip([*self.program.written, *self.only_read], [*shared, *rows, *read], strict=False)
-            )
-            outputs, new = step(
-                [known.get(i, x) for i, x in enumerate(state)],
-                [*carry, *read[len(self.only_read) :]],
-            )
+            known = dict(zip(state_order, [*shared, *rows, *read], strict=False))
+            seen = [known.get(i, x) for i, x in enumerate(state)]
+            outputs, new = step(seen, [*carry, *read[len(self.only_read) :]])
             wholes = [
                 jax.lax.dynamic_update_index_in_dim(x, row, index, 0)
                 for x, row in zip(wholes, new[len(shared) :], strict=True)
@@ -251,5 +238,6 @@ def _block_sizes(length: int, levels: int) -> list[int]:
     levels = min(levels, length.bit_length() - 1)
     if levels <= 1:
         return []
-    size = math.ceil(length / math.ceil(length ** (1 / levels) - 1e-9))
+    blocks = math.ceil(length ** (1 / levels) - 1e-9)  # Rounding must not raise an exact root.
+    size = math.ceil(length / blocks)
     return [size, *_block_sizes(size, levels - 1)]

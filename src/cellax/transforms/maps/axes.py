@@ -9,6 +9,7 @@ from cellax.base import numerics
 from cellax.base.types import Args, Kwargs, PyTree
 from cellax.core.opaque import Opaque, hides_arrays, is_opaque
 from cellax.program.skeleton import flatten
+from cellax.program.trace import Program
 from cellax.transforms.loops.members import Members
 
 
@@ -24,6 +25,13 @@ def leaf_axes(
         raise ValueError(f"{name}={prefix!r} must be a prefix of the tree {structure}.") from error
 
 
+def result_axes(prefix: PyTree, program: Program, name: str) -> list[Any]:
+    """The entry of `prefix` for each array that the program returns."""
+    results = program.outputs.fill(program.output_types)
+    pairs = zip(leaf_axes(prefix, results, name), flatten(results)[0], strict=True)
+    return [entry for entry, leaf in pairs if isinstance(leaf, jax.core.ShapedArray)]
+
+
 def members_of_call(
     in_axes: PyTree, args: Args, kwargs: Kwargs, size: int | None = None
 ) -> Members:
@@ -34,10 +42,8 @@ def members_of_call(
             f"in_axes={in_axes!r} has {len(prefix)} entries, but the call has {len(args)} "
             "positional arguments."
         )
-    axes = [
-        *leaf_axes(prefix, args, "in_axes", is_opaque),
-        *leaf_axes(0, kwargs, "keywords", is_opaque),
-    ]
+    axes = leaf_axes(prefix, args, "in_axes", is_opaque)
+    axes += leaf_axes(0, kwargs, "keywords", is_opaque)
     leaves = flatten((args, kwargs), is_opaque)[0]
     axes = [
         int(a) if a is not None and (numerics.is_array(x) or isinstance(x, Opaque)) else None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from cellax.arguments.checks import check_count, check_flag
 from cellax.base import numerics
 from cellax.base.annotate import annotated
-from cellax.base.types import Args, Arrays, Index, Kwargs, PyTree
+from cellax.base.types import Args, Arrays, Index, Kwargs, P, PyTree, R
 from cellax.core import refs, scope
 from cellax.core.cell import Cell
 from cellax.core.protocol import cell_like, describe, invalidate
@@ -27,10 +27,7 @@ from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.maps.outputs import Results
 from cellax.transforms.maps.vmap import Map
 
-_FETCH_ROWS, _FETCH_BYTES = 64, 2**22
-
-P = ParamSpec("P")
-R = TypeVar("R")
+_FETCH_ROWS, _FETCH_BYTES = 64, 2**22  # The most that one dispatch takes out of a JAX array.
 
 
 def lmap(
@@ -104,8 +101,7 @@ class _Lmap(Map):
         empty = [jnp.zeros(aval.shape, aval.dtype) for aval in program.output_types]
         results.start(program.outputs.fill(empty))
         if results.has_unmapped:
-            call = MappedCall(program, members, self._out_axes, "lmap")
-            return call.run(functools.partial(call.whole, program), compiled=False)
+            return MappedCall(program, members, self._out_axes, "lmap").run_at_once(compiled=False)
         return results.finish()
 
     def _batchable(self, members: Members) -> Program | None:
@@ -125,9 +121,7 @@ class _Lmap(Map):
         def batch(inputs: list[jax.Array]) -> Any:
             shared = [refs.load(ref) for ref in program.refs]
             indices = jnp.arange(inputs[0].shape[call.in_axes[0]])
-            return program.outputs.fill(
-                call.batch(program, shared, indices, inputs, call.out_axes)[0]
-            )
+            return program.outputs.fill(call.batch(program, shared, indices, inputs)[0])
 
         wholes: list[Cell | jax.Array] = [*members.cell_axes, *members.arrays]
         for start in range(0, members.count, self._size):
@@ -144,9 +138,8 @@ class _Lmap(Map):
                 yield result
             return
         # One set of stand-ins serves all elements, so that a jitted function traces once.
-        stand_ins = [
-            cell_like(cell, cell[_at(axis, 0)]) for cell, axis in members.cell_axes.items()
-        ]
+        axes = members.cell_axes.items()
+        stand_ins = [cell_like(cell, cell[_at(axis, 0)]) for cell, axis in axes]
         build = members.builder(stand_ins)
         try:
             for index, rows in enumerate(all_rows):
@@ -162,14 +155,14 @@ class _Lmap(Map):
     def _with_cells(
         self, members: Members, stand_ins: list[Cell], index: int, args: Args, kwargs: Kwargs
     ) -> Any:
-        places = [(whole, _at(axis, index)) for whole, axis in members.cell_axes.items()]
-        before = [whole[at] for whole, at in places]
+        indices = [(whole, _at(axis, index)) for whole, axis in members.cell_axes.items()]
+        before = [whole[at] for whole, at in indices]
         for cell, value in zip(stand_ins, before, strict=True):
             cell.set(value)
         try:
             return self._fn(*args, **kwargs)
         finally:
-            for cell, (whole, at), old in zip(stand_ins, places, before, strict=True):
+            for cell, (whole, at), old in zip(stand_ins, indices, before, strict=True):
                 # An unchanged row is left alone: the function may have written the whole cell.
                 if numerics.same_bits(old, cell.get()):
                     continue
@@ -181,20 +174,18 @@ class _Lmap(Map):
                 whole[at] = cell.get()
 
     def _traced(self, members: Members, index: int, rows: list[jax.Array]) -> Any:
-        """Under a trace there are no values to compare, so the boundary tells what is written."""
-
-        def call(_: Arrays, stand_ins: list[Cell]) -> Any:
-            args, kwargs = members.member(rows, stand_ins)
-            return self._fn(*args, **kwargs)
-
-        program = trace(call, [], members.stand_ins, name_of(self._fn))
+        """Under a trace there are no values to compare, so the program tells what is written."""
+        call = functools.partial(members.call, self._fn, rows)
+        program = trace(lambda _, cells: call(cells), [], members.stand_ins, name_of(self._fn))
         axes = members.cell_axes.values()
-        places = {i: _at(axis, index) for i, axis in enumerate(axes, len(program.refs))}
+        indices = {i: _at(axis, index) for i, axis in enumerate(axes, len(program.refs))}
 
         def pure(state: list[jax.Array], _: Arrays) -> tuple[Any, list[jax.Array]]:
-            outputs, new = program([x[places.get(i, ...)] for i, x in enumerate(state)], [])
+            outputs, new = program([x[indices.get(i, ...)] for i, x in enumerate(state)], [])
             pairs = zip(program.written, new, strict=True)
-            return outputs, [state[i].at[places[i]].set(x) if i in places else x for i, x in pairs]
+            return outputs, [
+                state[i].at[indices[i]].set(x) if i in indices else x for i, x in pairs
+            ]
 
         return program.outputs.fill(run(members.state(program), program.uses, pure, []))
 

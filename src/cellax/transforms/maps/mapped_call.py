@@ -9,32 +9,28 @@ import jax.numpy as jnp
 
 from cellax.base.annotate import annotated
 from cellax.base.types import Arrays, PyTree
-from cellax.core.cell import Cell
 from cellax.core.merges import NO_MERGE
-from cellax.core.refs import Use
 from cellax.program.annotations import Batch
-from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace
 from cellax.runtime.repeats import run_loop
 from cellax.runtime.run import Pure, run
 from cellax.transforms.loops.members import Members
-from cellax.transforms.maps.axes import leaf_axes, output_axis, with_axis_on
-from cellax.transforms.maps.shared_writes import SharedWrite
+from cellax.transforms.maps.axes import output_axis, result_axes, with_axis_on
+from cellax.transforms.maps.shared_writes import SharedWrite, uses_of_map
 
 
 def trace_member(fun: Callable[..., Any], members: Members, axis_name: Hashable = None) -> Program:
-    def call(slices: list[jax.Array], stand_ins: list[Cell]) -> Any:
-        args, kwargs = members.member(slices, stand_ins)
-        return fun(*args, **kwargs)
-
+    call = functools.partial(members.call, fun)
     axes = [] if axis_name is None else [(axis_name, members.count)]
     return trace(call, members.array_types, members.stand_ins, name_of(fun), axes)
 
 
 class MappedCall:
-    """The state is the shared cells, then the mapped ones. A member's inputs are slices of the
-    mapped cells and then of the arrays; its results are outputs, then its mapped cells' new
-    values, then its shares of the shared writes."""
+    """The program's state is the shared cells, then the mapped ones.
+
+    A member takes slices of the mapped cells and of the arrays. It returns its outputs, the new
+    values of the mapped cells that it writes, and its shares of the writes to shared cells.
+    """
 
     def __init__(
         self,
@@ -50,30 +46,19 @@ class MappedCall:
         self.shared_count = len(program.refs)
         self.in_axes = [*members.cell_axes.values(), *members.array_axes]
         self.rewritten = [i - self.shared_count for i in program.written if i >= self.shared_count]
+        self.rewritten_axes = [self.in_axes[i] for i in self.rewritten]
+        who, replicas = f"{self.count} members of this {kind}", axis_name is not None
         self.shared_writes = {
-            i: SharedWrite(
-                program.refs[i],
-                program.uses[i],
-                replicas=axis_name is not None,
-                members=f"{self.count} members of this {kind}",
-            )
+            i: SharedWrite(program.refs[i], program.uses[i], replicas=replicas, members=who)
             for i in program.written
             if i < self.shared_count
         }
-        results = program.outputs.fill(program.output_types)
-        axes = zip(leaf_axes(out_axes, results, "out_axes"), flatten(results)[0], strict=True)
-        self.out_axes = [
-            None if axis is None else output_axis(axis, leaf.ndim)
-            for axis, leaf in axes
-            if isinstance(leaf, jax.core.ShapedArray)
-        ]
+        axes = zip(result_axes(out_axes, program, "out_axes"), program.output_types, strict=True)
+        self.out_axes = [None if axis is None else output_axis(axis, t.ndim) for axis, t in axes]
+        self._uses = uses_of_map(program.uses, self.shared_writes)
 
-    @property
-    def _uses(self) -> list[Use]:
-        writes = self.shared_writes
-        return [writes[i].use if i in writes else use for i, use in enumerate(self.program.uses)]
-
-    def run(self, pure: Pure, *, compiled: bool) -> Any:
+    def run_at_once(self, *, compiled: bool) -> Any:
+        pure = functools.partial(self.whole, self.program)
         outputs = run(self.state, self._uses, pure, self.members.arrays, compiled=compiled)
         return self.program.outputs.fill(outputs)
 
@@ -96,46 +81,31 @@ class MappedCall:
         return outputs, new[len(writes) :], shares
 
     def batch(
-        self,
-        program: Program,
-        shared: Arrays,
-        indices: jax.Array,
-        inputs: Arrays,
-        out_axes: Sequence[int | None],
+        self, program: Program, shared: Arrays, indices: jax.Array, inputs: Arrays
     ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
         """As `member`, for several at once, with the shares added up."""
         same = [write.merge is NO_MERGE for write in self.shared_writes.values()]
-        rewritten_axes = [self.in_axes[i] for i in self.rewritten]
 
         def mapped(out_axes: Sequence[int | None], same: list[bool]) -> Any:
-            axes = (list(out_axes), rewritten_axes, [None if s else 0 for s in same])
+            axes = (list(out_axes), self.rewritten_axes, [None if s else 0 for s in same])
             member = functools.partial(self.member, program, shared)
             return jax.vmap(member, (0, self.in_axes), axes, self.axis_name)(indices, list(inputs))
 
         try:
             with annotated(Batch(self.members.loop, len(indices))):
-                outputs, rewritten, shares = mapped(out_axes, same)
+                outputs, rewritten, shares = mapped(self.out_axes, same)
         except ValueError:
-            self._explain(mapped, out_axes, same)
+            self._explain(mapped, same)
             raise
-        totals = [
-            w.merge.total(x) for w, x in zip(self.shared_writes.values(), shares, strict=True)
-        ]
-        return outputs, rewritten, totals
+        pairs = zip(self.shared_writes.values(), shares, strict=True)
+        return outputs, rewritten, [write.merge.total(x) for write, x in pairs]
 
-    def whole(
-        self, program: Program, state: list[jax.Array], arrays: list[jax.Array]
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
+    def whole(self, program: Program, state: Arrays, arrays: Arrays) -> tuple[Arrays, Arrays]:
         """All members at once."""
         shared, indices = state[: self.shared_count], jnp.arange(self.count, dtype=jnp.int32)
         inputs = [*state[self.shared_count :], *arrays]
-        outputs, rewritten, totals = self.batch(
-            program,
-            shared,
-            with_axis_on(indices, 0, self.members.spec_entry()),
-            inputs,
-            self.out_axes,
-        )
+        indices = with_axis_on(indices, 0, self.members.spec_entry())
+        outputs, rewritten, totals = self.batch(program, shared, indices, inputs)
         return outputs, [*self.merged(shared, totals), *rewritten]
 
     def merged(self, shared: Arrays, totals: Arrays) -> list[jax.Array]:
@@ -145,13 +115,11 @@ class MappedCall:
             for (i, w), total in pairs
         ]
 
-    def _explain(
-        self, mapped: Callable[..., Any], out_axes: Sequence[int | None], same: list[bool]
-    ) -> None:
+    def _explain(self, mapped: Callable[..., Any], same: list[bool]) -> None:
         """Finds which result differs between the members although it must not."""
 
         def fails(output: int | None, write: int | None) -> bool:
-            axes = [None if i == output else 0 for i in range(len(out_axes))]
+            axes = [None if i == output else 0 for i in range(len(self.out_axes))]
             try:
                 jax.eval_shape(lambda: mapped(axes, [i == write for i in range(len(same))]))
             except ValueError:
@@ -161,7 +129,7 @@ class MappedCall:
         if fails(None, None):
             return
         for i, path in enumerate(self.program.outputs.array_paths()):
-            if out_axes[i] is None and fails(i, None):
+            if self.out_axes[i] is None and fails(i, None):
                 raise ValueError(
                     f"out_axes is None for result{path} of {self.program.name}, but that depends "
                     "on a mapped input. Give it an axis."

@@ -1,5 +1,6 @@
 """Gathers the results of a Python loop into outputs that are allocated once."""
 
+import operator
 from typing import Any
 
 import jax
@@ -53,9 +54,8 @@ class _Constant:
     def add(self, index: int, value: Any) -> None:
         if value is self.value:
             return
-        if not (
-            numerics.same_bits(value, self.value) if is_numeric(value) else value == self.value
-        ):
+        is_same = numerics.same_bits if is_numeric(value) else operator.eq
+        if not is_same(value, self.value):
             raise ValueError(
                 "A result that is not an array, or whose out_axes is None, must be the same for "
                 f"all elements, but {self.value!r} became {value!r}. Return an array, and give it "
@@ -73,13 +73,11 @@ class _Column:
         self.is_numpy, self.is_batch = isinstance(first, np.ndarray | np.generic), is_batch
         first = first if numerics.is_array(first) else np.asarray(first)
         self.axis, self.dtype = output_axis(axis, first.ndim - is_batch), first.dtype
-        shape = list(first.shape)
-        self.shape = first.shape
+        self.shape, shape = first.shape, list(first.shape)
         shape[self.axis : self.axis + is_batch] = [count]
         # Tracers and keys cannot go into a NumPy array.
-        self.pieces: list[Any] | None = (
-            [] if count and (numerics.is_traced(first) or numerics.is_key(first.dtype)) else None
-        )
+        stays_in_jax = numerics.is_traced(first) or numerics.is_key(first.dtype)
+        self.pieces: list[Any] | None = [] if count and stays_in_jax else None
         if self.pieces is None:
             self.output = np.empty(shape, self.dtype)
             self.rows = np.moveaxis(self.output, self.axis, 0)
@@ -103,8 +101,5 @@ class _Column:
     def finish(self) -> Any:
         if self.pieces is not None:
             return jnp.concatenate(self.pieces, self.axis)
-        return (
-            self.output
-            if self.is_numpy or numerics.would_wrap(self.output)
-            else jax.device_put(self.output)
-        )
+        stays_in_numpy = self.is_numpy or numerics.would_wrap(self.output)
+        return self.output if stays_in_numpy else jax.device_put(self.output)

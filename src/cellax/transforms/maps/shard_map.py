@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 import jax
 
@@ -11,7 +11,7 @@ from cellax.arguments.checks import check_flag, check_iterable, check_type
 from cellax.arguments.transforms import check_specs
 from cellax.base import numerics, placement
 from cellax.base.placement import as_type, mesh_axes
-from cellax.base.types import Args, Arrays, Kwargs, PyTree
+from cellax.base.types import Args, Arrays, Kwargs, P, PyTree, R
 from cellax.core import scope
 from cellax.core.cell import Cell
 from cellax.core.opaque import Opaque
@@ -21,13 +21,11 @@ from cellax.program.skeleton import flatten
 from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.loops.resolving import on_plain_cells, substitute_at, whole_state
-from cellax.transforms.maps.axes import leaf_axes
-from cellax.transforms.maps.shared_writes import SharedWrite, is_copied_whole
+from cellax.transforms.maps.axes import leaf_axes, result_axes
+from cellax.transforms.maps.shared_writes import SharedWrite, is_copied_whole, uses_of_map
 from cellax.transforms.transformed import Transformed
 from cellax.trees.stack.stack import unwrap
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _MESH_OR_NONE = (jax.sharding.Mesh, jax.sharding.AbstractMesh, type(None))
 
 
@@ -94,24 +92,19 @@ class _Call:
                 f"axis_names must be a set of the mesh's axes, {set(self.mesh.axis_names)}, "
                 f"not {set(options['axis_names'])}."
             )
-        self.axes = tuple(
-            a for a in self.mesh.axis_names if a in (options["axis_names"] or self.mesh.axis_names)
-        )
+        manual = options["axis_names"] or self.mesh.axis_names
+        self.axes = tuple(axis for axis in self.mesh.axis_names if axis in manual)
         self.leaves, self.structure = flatten(args)
-        specs: Any = leaf_axes(
-            tuple(in_specs) if isinstance(in_specs, list) else in_specs, args, "in_specs"
-        )
+        prefix = tuple(in_specs) if isinstance(in_specs, list) else in_specs
+        specs = leaf_axes(prefix, args, "in_specs")
         self.array_specs = {
             i: spec or jax.P() for i, spec in enumerate(specs) if numerics.is_array(self.leaves[i])
         }
         self.arrays = [self.leaves[i] for i in self.array_specs]
         self.cell_specs: dict[Cell, jax.P] = {}
         self.members: set[Cell] = set()  # The cells of stacks, of which a device has one member.
-        self.split = [
-            i
-            for i, spec in enumerate(specs)
-            if isinstance(self.leaves[i], Opaque) and mesh_axes(spec)
-        ]
+        modules = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Opaque)]
+        self.split = [i for i in modules if mesh_axes(specs[i])]
         for i in self.split:
             self._add(i, specs[i])
 
@@ -120,9 +113,8 @@ class _Call:
         return self.cell_specs
 
     def with_cells(self, replacements: Mapping[int, Cell]) -> Self:
-        args = self.structure.unflatten(
-            substitute_at(flatten(self.args)[0], self.split, replacements)
-        )
+        leaves = substitute_at(flatten(self.args)[0], self.split, replacements)
+        args = self.structure.unflatten(leaves)
         return type(self)(self.fn, args, self.kwargs, self.in_specs, self.options)
 
     def _add(self, index: int, spec: jax.P) -> None:
@@ -141,11 +133,9 @@ class _Call:
             raise TypeError(f"in_specs splits a {type(given).__name__} that holds no cells.")
         for cell in found:
             lengths = [self._size(mesh_axes(entry)) for entry in spec]
-            if (
-                self.cell_specs.setdefault(cell, spec) != spec
-                or len(spec) > cell.ndim
-                or any(n % k for n, k in zip(cell.shape, lengths, strict=False))
-            ):
+            divides = not any(n % k for n, k in zip(cell.shape, lengths, strict=False))
+            has_one_spec = self.cell_specs.setdefault(cell, spec) == spec
+            if not (has_one_spec and len(spec) <= cell.ndim and divides):
                 raise ValueError(
                     f"in_specs cannot split {describe(cell)}, of shape {cell.shape}, by {spec}. "
                     "Give it one spec that divides it."
@@ -154,21 +144,13 @@ class _Call:
     def _size(self, axes: tuple[Hashable, ...]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
-    def _mapped(
-        self, body: Callable[..., Any], specs: list[jax.P], out_specs: PyTree
-    ) -> Callable[..., Any]:
-        def mapped(*values: jax.Array) -> PyTree:
-            values = tuple(
-                self._laid_out(value, spec) for value, spec in zip(values, specs, strict=True)
-            )
-            return jax.shard_map(body, in_specs=tuple(specs), out_specs=out_specs, **self.options)(
-                *values
-            )
-
-        return mapped
+    def _map(self, body: Any, specs: list[jax.P], out_specs: PyTree, values: Arrays) -> PyTree:
+        values = [self._laid_out(value, spec) for value, spec in zip(values, specs, strict=True)]
+        mapped = jax.shard_map(body, in_specs=tuple(specs), out_specs=out_specs, **self.options)
+        return mapped(*values)
 
     def _laid_out(self, value: jax.Array, spec: jax.P) -> jax.Array:
-        """On explicit axes, JAX moves nothing unasked."""
+        """Reshards `value` to `spec`, since `jax.shard_map` does not do so on explicit axes."""
         sharding = jax.typeof(value).sharding
         if not sharding.mesh.explicit_axes:
             return value
@@ -181,11 +163,11 @@ class _Call:
         return jax.sharding.reshard(value, sharding.update(spec=jax.P(*entries)))
 
     def best_trace(self) -> Program:
-        """A cell with a `merge` may differ between devices, but only if they write to it."""
+        """Traces so that a cell with a `merge` varies between devices only if they write to it."""
         try:
             program = self.trace(None)
         except (TypeError, ValueError):
-            # That may be for a cell that is only read. So start from none, and add the written.
+            # A cell that is only read may be the cause. So let none vary, then add the written.
             with contextlib.suppress(TypeError, ValueError):
                 return self._trace_from(frozenset())
             raise
@@ -205,7 +187,7 @@ class _Call:
         return program if found <= differing else self._trace_from(differing | found)
 
     def trace(self, differing: frozenset[Cell] | None) -> Program:
-        """`differing` has the cells whose type is to say so, or is None for all that may."""
+        """Traces with the `differing` cells typed as varying. None stands for all that may be."""
         programs = []
 
         def call(arrays: list[jax.Array], stand_ins: list[Cell]) -> Any:
@@ -221,25 +203,19 @@ class _Call:
             return self.axes if is_chosen and may_differ else ()
 
         def probe(*blocks: jax.Array) -> None:
-            stand_ins = [
-                (
-                    cell,
-                    placement.varying_type(
-                        jax.typeof(block[0] if cell in self.members else block), varying(cell)
-                    ),
-                )
-                for cell, block in zip(self.cell_specs, blocks, strict=False)
-            ]
-            with scope.on_another_mesh(
-                varying, None if differing is None else frozenset(map(id, differing))
-            ):
+            stand_ins = []
+            for cell, block in zip(self.cell_specs, blocks, strict=False):
+                aval = jax.typeof(block[0] if cell in self.members else block)
+                stand_ins.append((cell, placement.varying_type(aval, varying(cell))))
+            cache_key = None if differing is None else frozenset(map(id, differing))
+            with scope.on_another_mesh(varying, cache_key):
                 types = types_of(blocks[len(stand_ins) :])
                 programs.append(trace(call, types, stand_ins, name_of(self.fn)))
 
         # Only JAX knows the types of the blocks, so we trace within a map that computes nothing.
         specs = [*self.cell_specs.values(), *self.array_specs.values()]
         wholes = [jax.typeof(ref_of(cell)).inner_aval for cell in self.cell_specs]
-        jax.make_jaxpr(self._mapped(probe, specs, None))(*wholes, *types_of(self.arrays))
+        jax.make_jaxpr(lambda xs: self._map(probe, specs, None, xs))(wholes + types_of(self.arrays))
         return programs[0]
 
     def run(self, program: Program, out_specs: PyTree) -> Any:
@@ -249,54 +225,34 @@ class _Call:
         one_member = [*[False] * len(shared), *(cell in self.members for cell in self.cell_specs)]
         # A cell is shared along every axis that does not split it.
         across = [tuple(a for a in self.axes if a not in mesh_axes(spec)) for spec in specs]
-        writes = {
-            i: SharedWrite(
-                state[i],
-                program.uses[i],
-                replicas=True,
-                members=f"{self._size(across[i])} devices of this shard_map",
-            )
-            for i in program.written
-            if across[i]
-        }
-        results = program.outputs.fill(program.output_types)
-        pairs = zip(leaf_axes(out_specs, results, "out_specs"), flatten(results)[0], strict=True)
-        result_specs = [
-            spec or jax.P() for spec, leaf in pairs if isinstance(leaf, jax.core.ShapedArray)
-        ]
+        writes = {}
+        for i in program.written:
+            if across[i]:
+                who = f"{self._size(across[i])} devices of this shard_map"
+                writes[i] = SharedWrite(state[i], program.uses[i], replicas=True, members=who)
+        result_specs = [spec or jax.P() for spec in result_axes(out_specs, program, "out_specs")]
+        all_in_specs = [*specs, *self.array_specs.values()]
+        all_out_specs = result_specs, [specs[i] for i in program.written]
 
         def body(*blocks: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
-            old = [
-                block[0] if single else block
-                for block, single in zip(blocks, one_member, strict=False)
-            ]
-            seen = [
-                writes[i].seen(x, jax.lax.axis_index(across[i])) if i in writes else x
-                for i, x in enumerate(old)
-            ]
+            old = [x[0] if single else x for x, single in zip(blocks, one_member, strict=False)]
+            seen = list(old)
+            for i, write in writes.items():
+                seen[i] = write.seen(old[i], jax.lax.axis_index(across[i]))
             types = (ref.inner_aval for ref in program.jaxpr.in_avals[: len(old)])
             outputs, new = program(list(map(as_type, seen, types)), blocks[len(old) :])
-            for n, i in enumerate(program.written):
-                if i in writes:
-                    merge = writes[i].merge
-                    total = merge.total_across(merge.share(seen[i], new[n]), across[i])
-                    new[n] = merge.merged(old[i], total, self._size(across[i]))
-            return outputs, [
-                x[None] if one_member[i] else x for i, x in zip(program.written, new, strict=True)
-            ]
+            changes = dict(zip(program.written, new, strict=True))
+            for i, write in writes.items():
+                total = write.merge.total_across(write.merge.share(seen[i], changes[i]), across[i])
+                changes[i] = write.merge.merged(old[i], total, self._size(across[i]))
+            return outputs, [x[None] if one_member[i] else x for i, x in changes.items()]
 
         def pure(values: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, Arrays]:
-            mapped = self._mapped(
-                body,
-                [*specs, *self.array_specs.values()],
-                (result_specs, [specs[i] for i in program.written]),
-            )
-            outputs, new = mapped(*values, *arrays)
-            return outputs, [
-                as_type(x, jax.typeof(values[i])) for i, x in zip(program.written, new, strict=True)
-            ]
+            outputs, new = self._map(body, all_in_specs, all_out_specs, [*values, *arrays])
+            types = [jax.typeof(values[i]) for i in program.written]
+            return outputs, list(map(as_type, new, types))
 
-        uses = [writes[i].use if i in writes else use for i, use in enumerate(program.uses)]
+        uses = uses_of_map(program.uses, writes)
         return program.outputs.fill(run(state, uses, pure, self.arrays, compiled=True))
 
 

@@ -1,5 +1,7 @@
 """What happens when the members of a map write to a cell that they share."""
 
+from collections.abc import Mapping, Sequence
+
 import jax
 
 from cellax.core import refs
@@ -36,8 +38,12 @@ class SharedWrite:
         )
 
 
+def uses_of_map(member_uses: Sequence[Use], writes: Mapping[int, SharedWrite]) -> list[Use]:
+    return [writes[i].use if i in writes else use for i, use in enumerate(member_uses)]
+
+
 def is_copied_whole(ref: jax.Ref, use: Use) -> bool:
-    """Whether it is a sum that is only set to follow another, as in the update of a slow copy."""
+    """Whether a cell with merge="sum" is only set to a copy of another, as by `SlowModel`."""
     return use & Use.CHANGE == Use.COPY and _merge_of(ref).only_adds
 
 

@@ -1,9 +1,10 @@
 """`smap`: the result of `vmap`, computed a batch at a time."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from cellax.arguments.checks import check_count, check_flag
 from cellax.arguments.transforms import check_unroll, parse_size
 from cellax.base import numerics
-from cellax.base.types import Arrays, DType, PyTree
+from cellax.base.types import Arrays, DType, P, PyTree, R
 from cellax.core.merges import Merge
 from cellax.memory.blocks import Sliced, run_in_blocks
 from cellax.memory.loop_search import LoopSearch
@@ -22,9 +23,6 @@ from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import with_axis_on
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.maps.vmap import Map
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def smap(
@@ -82,16 +80,16 @@ class _Smap(Map):
         loop, size = _Loop(call, *self._options), self._size
         if self._budget is not None and members.count:
             trial = Trial(program, call.state, members.arrays, call.in_axes, backward=loop.remat)
-            planner = LoopSearch(loop.of_size, trial, self._budget, repr(self._options))
-            size = planner.batch_size(members.count)
+            search = LoopSearch(loop.of_size, trial, self._budget, repr(self._options))
+            size = search.batch_size(members.count)
         return call.run_loop(loop.of_size(program, size), ("smap", size, repr(self._options)))
 
 
 class _Sum(NamedTuple):
-    """A running sum that keeps what rounding cuts from it, so that a long one does not drift."""
+    """A compensated sum: it carries its rounding error along, so that it does not drift."""
 
     total: Any  # None for a write that needs no total.
-    cut: jax.Array | None
+    error: jax.Array | None
 
     @classmethod
     def of(cls, zeros: jax.Array | None, is_summed: bool) -> "_Sum":
@@ -99,12 +97,12 @@ class _Sum(NamedTuple):
         return cls(zeros, zeros if rounds else None)
 
     def plus(self, x: jax.Array | None) -> "_Sum":
-        if x is None or self.cut is None:
+        if x is None or self.error is None:
             return self if x is None else _Sum(self.total + x, None)
-        step = x + self.cut
+        step = x + self.error
         total = self.total + step
-        cut = jax.lax.stop_gradient(step - (total - self.total))
-        return _Sum(total, jnp.where(jnp.isfinite(cut), cut, 0))
+        error = jax.lax.stop_gradient(step - (total - self.total))
+        return _Sum(total, jnp.where(jnp.isfinite(error), error, 0))
 
 
 def _first_total(merge: Merge, zeros: jax.Array | None) -> _Sum:
@@ -118,14 +116,20 @@ def _next_total(merge: Merge, so_far: _Sum, x: jax.Array | None) -> _Sum:
     return _Sum(merge.total(jnp.stack([so_far.total, x])), None)
 
 
+@dataclasses.dataclass
 class _Loop:
-    def __init__(
-        self, call: MappedCall, unroll: int | bool, reduce: str | None, remat: bool
-    ) -> None:
-        self.call, self.unroll, self.reduce, self.remat = call, unroll, reduce, remat
-        # Results that are reduced or unmapped ride in the carry; the others fill an output.
-        self.filled = [i for i, axis in enumerate(call.out_axes) if axis is not None and not reduce]
-        self.carried = [i for i in range(len(call.out_axes)) if i not in self.filled]
+    """The pure function of an `smap`, for any batch size."""
+
+    call: MappedCall
+    unroll: int | bool
+    reduce: str | None
+    remat: bool
+
+    def __post_init__(self) -> None:
+        # Reduced and unmapped results are carried. The others fill an output, a block at a time.
+        axes = self.call.out_axes
+        self.filled = [i for i, axis in enumerate(axes) if axis is not None and not self.reduce]
+        self.carried = [i for i in range(len(axes)) if i not in self.filled]
 
     def of_size(self, program: Program, size: int) -> Pure:
         if size < self.call.count:
@@ -133,41 +137,34 @@ class _Loop:
         at_once = functools.partial(self._at_once, program)
         return jax.checkpoint(at_once) if self.remat else at_once
 
-    def _at_once(
-        self, program: Program, state: list[jax.Array], arrays: list[jax.Array]
-    ) -> tuple[PyTree, Arrays]:
+    def _at_once(self, program: Program, state: Arrays, arrays: Arrays) -> tuple[PyTree, Arrays]:
         outputs, new = self.call.whole(program, state, arrays)
         return [self._finished(i, self._folded(i, x)) for i, x in enumerate(outputs)], new
 
-    def _in_blocks(
-        self, program: Program, size: int, state: list[jax.Array], arrays: list[jax.Array]
-    ) -> tuple[PyTree, Arrays]:
+    def _in_blocks(self, program: Program, size: int, state: Arrays, arrays: Arrays) -> PyTree:
         call, count = self.call, self.call.count
         shared, inputs = state[: call.shared_count], [*state[call.shared_count :], *arrays]
         merges = [write.merge for write in call.shared_writes.values()]
         if size == 1 and (any(merge.is_average for merge in merges) or None in call.out_axes):
-            jax.eval_shape(functools.partial(call.whole, program), state, arrays)  # Only to check.
+            # Batches of one do not use `vmap`, so trace it once for the errors that it raises.
+            jax.eval_shape(functools.partial(call.whole, program), state, arrays)
         # A block may not divide among the devices, so an explicitly sharded axis is gathered.
-        spread = call.members.spec_entry()
+        mesh_axes = call.members.spec_entry()
         inputs = [with_axis_on(x, axis, None) for x, axis in zip(inputs, call.in_axes, strict=True)]
         only_read = [i for i in range(len(inputs)) if i not in call.rewritten]
+        to_read, to_rewrite = (
+            Sliced([inputs[i] for i in chosen], [call.in_axes[i] for i in chosen])
+            for chosen in (only_read, call.rewritten)
+        )
 
-        def rows(chosen: list[int]) -> Sliced:
-            return Sliced([inputs[i] for i in chosen], [call.in_axes[i] for i in chosen])
-
-        def block(
-            start: jax.Array, size: int, read: list[jax.Array], old: list[jax.Array]
-        ) -> tuple[Any, list[jax.Array]]:
+        def block(start: jax.Array, size: int, read: Arrays, old: Arrays) -> tuple[Any, Arrays]:
             pieces = dict(zip([*only_read, *call.rewritten], [*read, *old], strict=True))
-            outputs, new, totals = self._batch(
-                program, shared, start, size, [pieces[i] for i in sorted(pieces)]
-            )
+            in_order = [pieces[i] for i in sorted(pieces)]
+            outputs, new, totals = self._batch(program, shared, start, size, in_order)
             folded = [self._folded(i, outputs[i]) for i in self.carried]
             return (folded, totals), [*new, *(outputs[i] for i in self.filled)]
 
-        def step(
-            carry: PyTree, start: jax.Array, size: int, read: list[jax.Array], old: list[jax.Array]
-        ) -> Any:
+        def step(carry: PyTree, start: jax.Array, size: int, read: Arrays, old: Arrays) -> Any:
             (folded, totals), blocks = block(start, size, read, old)
             kept = [
                 _Sum(x, None) if call.out_axes[i] is None else total.plus(x)
@@ -176,33 +173,22 @@ class _Loop:
             return (kept, list(map(_next_total, merges, carry[1], totals))), blocks
 
         def first_carry(start: jax.Array) -> Any:
-            return block(
-                start, 1, rows(only_read).block(start, 1), rows(call.rewritten).block(start, 1)
-            )[0]
+            return block(start, 1, to_read.block(start, 1), to_rewrite.block(start, 1))[0]
 
-        zeros: Any = (
-            numerics.zeros_for(first_carry, jnp.int32(0))
-            if self.carried or call.shared_writes
-            else ([], [])
-        )
-        sums = (
-            [
-                _Sum.of(x, call.out_axes[i] is not None)
-                for i, x in zip(self.carried, zeros[0], strict=True)
-            ],
-            list(map(_first_total, merges, zeros[1])),
-        )
+        folded, totals = list[Any](), list[Any]()
+        if self.carried or call.shared_writes:
+            folded, totals = numerics.zeros_for(first_carry, jnp.int32(0))
+        is_reduced = [call.out_axes[i] is not None for i in self.carried]
+        sums = list(map(_Sum.of, folded, is_reduced)), list(map(_first_total, merges, totals))
         axes: Any = [call.out_axes[i] for i in self.filled]
-        types = [
-            numerics.with_axis(program.output_types[i], axis, count)
-            for i, axis in zip(self.filled, axes, strict=True)
-        ]
+        member_types = [program.output_types[i] for i in self.filled]
+        types = map(functools.partial(numerics.with_axis, length=count), member_types, axes)
         # The smaller block goes first: the loop then depends on it, and reuses its memory.
         sums, rewritten, filled = run_in_blocks(
             step,
             sums,
-            rows(only_read),
-            rows(call.rewritten),
+            to_read,
+            to_rewrite,
             Sliced([numerics.zeros_of(t) for t in types], axes),
             loop=call.members.loop,
             count=count,
@@ -212,11 +198,9 @@ class _Loop:
             unroll=self.unroll,
         )
         folded, totals = ([each.total for each in part] for part in sums)
-        filled = [with_axis_on(x, axis, spread) for x, axis in zip(filled, axes, strict=True)]
-        rewritten = [
-            with_axis_on(x, call.in_axes[i], spread)
-            for x, i in zip(rewritten, call.rewritten, strict=True)
-        ]
+        shard_again = functools.partial(with_axis_on, mesh_axes=mesh_axes)
+        filled = list(map(shard_again, filled, axes))
+        rewritten = list(map(shard_again, rewritten, call.rewritten_axes))
         outputs = dict(zip([*self.filled, *self.carried], [*filled, *folded], strict=True))
         new = [*call.merged(shared, totals), *rewritten]
         return [self._finished(i, outputs[i]) for i in sorted(outputs)], new
@@ -226,25 +210,19 @@ class _Loop:
     ) -> Any:
         call = self.call
         if size > 1:
-            return call.batch(
-                program, shared, start + jnp.arange(size, dtype=jnp.int32), inputs, call.out_axes
-            )
+            indices = start + jnp.arange(size, dtype=jnp.int32)
+            return call.batch(program, shared, indices, inputs)
         # Without `vmap`, a `cond` runs one branch, and nothing needs a batching rule.
-        outputs, new, shares = call.member(
-            program, shared, start, list(map(jnp.squeeze, inputs, call.in_axes))
-        )
+        slices = list(map(jnp.squeeze, inputs, call.in_axes))
+        outputs, new, shares = call.member(program, shared, start, slices)
         outputs = [
             x if axis is None else jnp.expand_dims(x, axis)
             for x, axis in zip(outputs, call.out_axes, strict=True)
         ]
-        return (
-            outputs,
-            [jnp.expand_dims(x, call.in_axes[i]) for x, i in zip(new, call.rewritten, strict=True)],
-            shares,
-        )
+        return outputs, list(map(jnp.expand_dims, new, call.rewritten_axes)), shares
 
     def _folded(self, i: int, x: jax.Array) -> jax.Array:
-        """A batch's part of result `i`. Sums are wide, so that the batch size does not matter."""
+        """Reduces result `i` over a batch, in at least float32 so that any batch size agrees."""
         if not self.reduce or self.call.out_axes[i] is None:
             return x
         if self.reduce == "mean" or numerics.is_inexact(x.dtype):

@@ -1,12 +1,11 @@
 """`vmap`: run all members at once."""
 
-import functools
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from cellax.arguments.checks import check_function, check_hashable
 from cellax.arguments.transforms import check_axes, check_length
-from cellax.base.types import PyTree
+from cellax.base.types import P, PyTree, R
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import name_of
 from cellax.transforms.loops.members import Members
@@ -14,9 +13,6 @@ from cellax.transforms.loops.resolving import on_plain_cells
 from cellax.transforms.maps.axes import members_of_call
 from cellax.transforms.maps.mapped_call import MappedCall, trace_member
 from cellax.transforms.transformed import Transformed
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def vmap(
@@ -78,6 +74,4 @@ class _Vmap(Map):
     def _run(self, members: Members) -> PyTree:
         program = trace_member(self._fn, members, self._axis_name)
         call = MappedCall(program, members, self._out_axes, "vmap", self._axis_name)
-        return call.run(
-            functools.partial(call.whole, program), compiled=has_control_flow(program.jaxpr)
-        )
+        return call.run_at_once(compiled=has_control_flow(program.jaxpr))
