@@ -41,19 +41,18 @@ class Cell(Opaque):
     [1. 3. 1.]
     """
 
-    # Outside `core`, only `protocol` touches these. Pickles hold their names.
+    # Outside `core`, only `protocol` touches these; see its `Traits`. Pickles hold their names.
     _kind: str | None = None
     _merge: Merge = NO_MERGE
     _merges: ClassVar[Mapping[str | None, Merge]] = MERGES  # By name, as pickles hold them.
-    _rollback = True
+    _rollback = _saved = _checked = True
     _is_weight = False
-    _saved = _checked = True
     _name: str | None = None
-    _member_depths: tuple[int, ...] = ()
-    _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    _member_depths: tuple[int, ...] = ()  # See `protocol.stack_depths`.
+    _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Its depths in other stacks, by path.
     _ref: jax.Ref | None
     _aval: Aval
-    _ended: str
+    _ended: str  # Why `_ref` is None.
     _view_classes: ClassVar[dict[str, Callable[..., "Cell"]]] = {}
 
     def __init__(self, value: object) -> None:
@@ -133,7 +132,7 @@ class Cell(Opaque):
 
     def _conform(self, value: object) -> jax.Array:
         array = self._broadcast(value)
-        refs.check_spread(self._live_ref(), array)
+        refs.check_sharding(self._live_ref(), array)
         return array
 
     def _broadcast(self, value: object) -> jax.Array:
@@ -224,23 +223,22 @@ class Cell(Opaque):
         return self._like(refs.create(value, self._kind, stay=stay))
 
     def _view(self, class_name: str, *settings: object) -> "Cell":
-        """How a pickle makes a view of this cell."""
+        """Unpickling a view calls this on its source."""
         return self._view_classes[class_name](self, *settings)
 
     def _options(self) -> dict[str, Any]:
         return {name: v for name, v in attributes(self).items() if name not in _NOT_COPIED}
 
     def _invalidate(self, reason: str) -> None:
-        if self._ref is not None:
-            pending.before_write([self._ref])
-        ref, self._ref = self._ref, None
-        if ref is not None:
-            self._ended = reason
-            for known in (ref, *self._placeholders.values()):
-                refs.owners.pop(id(known), None)
-            if not (numerics.is_traced(ref) or pending.is_pending(ref)):
-                # A trace that JAX has cached must fail too, not write to a forgotten buffer.
-                internals.held_array(ref).delete()
+        if (ref := self._ref) is None:
+            return
+        pending.before_write([ref])
+        self._ref, self._ended = None, reason
+        for known in (ref, *self._placeholders.values()):
+            refs.owners.pop(id(known), None)
+        if not (numerics.is_traced(ref) or pending.is_pending(ref)):
+            # A trace that JAX has cached must fail too, not write to a forgotten buffer.
+            internals.held_array(ref).delete()
 
     def _live_ref(self) -> jax.Ref:
         if self._ref is None:
@@ -258,7 +256,7 @@ class Cell(Opaque):
         """A ref's type holds its mesh, so on another mesh a ref with no value stands in for it."""
         mesh, own = jax.sharding.get_abstract_mesh(), self._aval.sharding
         if not mesh.manual_axes and (mesh.empty or not own.mesh.explicit_axes):
-            return ref  # It fits, and a trace that keeps it may later run for real.
+            return ref  # Its type fits here, and a cached trace that holds it may run later.
         if (mesh, varying) not in self._placeholders:  # They last, as cached traces may hold them.
             spec = without_axes(own.spec, set(own.mesh.axis_names) - set(mesh.explicit_axes))
             aval = varying_type(self._aval.update(sharding=jax.NamedSharding(mesh, spec)), varying)
@@ -274,7 +272,7 @@ class Cell(Opaque):
         return f"{type(self).__name__}({type_text(self)})"
 
     def __treescope_repr__(self, path: str | None, renderer: Any) -> Any:
-        # To look at a lazy cell must not fill it.
+        # Displaying a lazy cell must not initialise it.
         with contextlib.suppress(RuntimeError):  # It has lost its value.
             if internals.is_eager() and not pending.is_pending(self._live_ref()):
                 return rendered(type(self), {"value": self.get()}, path, renderer)

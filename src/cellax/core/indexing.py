@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import EllipsisType
 
 import jax
 import numpy as np
@@ -32,15 +33,9 @@ def check_bounds(index: Index, shape: Shape, ref: jax.Ref) -> None:
 
 
 def is_basic(entry: Index) -> bool:
-    """Whether it is no array of positions or mask, which would move axes about."""
-    is_position = numerics.is_array(entry) and not entry.ndim and entry.dtype != bool
-    return (
-        entry is None
-        or entry is ...
-        or isinstance(entry, slice)
-        or is_position
-        or _is_integer(entry)
-    )
+    """Whether this is basic indexing, in NumPy's sense: neither an index array nor a mask."""
+    is_scalar = numerics.is_array(entry) and not entry.ndim and entry.dtype != bool
+    return is_scalar or _is_integer(entry) or isinstance(entry, slice | EllipsisType | None)
 
 
 def _is_integer(entry: Index) -> bool:
@@ -82,6 +77,7 @@ def _update_in_place(
     """Outside `jit`, filling a replay buffer row by row must not copy it each time."""
     held = refs.held(ref)
     pending.before_write([ref])  # Now, for the buffer is about to be donated.
+    # The index is compiled in, with ":" for each slice and "i" for each position, which is traced.
     pattern = tuple(
         ":" if isinstance(e, slice) else e if e is None or e is ... else "i" for e in entries
     )
@@ -96,10 +92,8 @@ def _updater(
     pattern: tuple[Index, ...], method: str, sharding: jax.sharding.Sharding, donate: bool
 ) -> Callable[..., jax.Array]:
     def update_cell(old: jax.Array, positions: Arrays, value: jax.Array) -> jax.Array:
-        remaining = iter(positions)
-        index = tuple(
-            next(remaining) if k == "i" else slice(None) if k == ":" else k for k in pattern
-        )
+        given = iter(positions)
+        index = tuple(next(given) if k == "i" else slice(None) if k == ":" else k for k in pattern)
         return updated(old, index, value, method)
 
     return jax.jit(update_cell, donate_argnums=(0,) if donate else (), out_shardings=sharding)
@@ -108,7 +102,7 @@ def _updater(
 def updated(old: jax.Array, index: Index, value: jax.Array, method: str) -> jax.Array:
     if not numerics.is_explicit(jax.typeof(old)):
         return getattr(old.at[index], method)(value)
-    # On explicit axes JAX will not guess where a scatter's result lies. It stays where it was.
+    # On explicit axes JAX does not infer a scatter's sharding, so we keep that of `old`.
     entries = index if isinstance(index, tuple) else (index,)
     arrays = {i: e for i, e in enumerate(entries) if isinstance(e, jax.Array) and e.dtype != bool}
 

@@ -60,7 +60,7 @@ class Rng(Cell):
     """
 
     _kind = refs.NO_GRADIENT
-    _rollback = False  # Else a step that its keys made fail would fail for ever.
+    _rollback = False  # Otherwise a refused step would get the same keys, and fail, for ever.
     _may_differ = True
 
     def __init__(self, seed_or_key: int | ArrayLike) -> None:
@@ -83,14 +83,14 @@ def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _to_key(seed: Any) -> jax.Array:
     if isinstance(seed, int) and not -(2**63) <= seed < 2**63:
         raise ValueError(f"Rng takes a seed of 64 bits, not {seed}. Pass seed % 2**63.")
-    if numerics.is_array(seed) and numerics.is_key(seed.dtype):
-        if seed.ndim == 0:
-            return seed
-    elif numerics.is_array(seed) and seed.ndim == 1 and seed.dtype == np.uint32:
-        return jax.random.wrap_key_data(seed)
-    elif isinstance(seed, int) or (
-        numerics.is_array(seed) and seed.ndim == 0 and seed.dtype.kind in "iu"
-    ):
+    if isinstance(seed, int):
         return jax.random.key(seed)
-    given = type_text(seed) if numerics.is_array(seed) else repr(seed)
+    ndim = seed.ndim if numerics.is_array(seed) else None
+    if ndim == 0 and numerics.is_key(seed.dtype):
+        return seed
+    if ndim == 0 and seed.dtype.kind in "iu":
+        return jax.random.key(seed)
+    if ndim == 1 and seed.dtype == np.uint32:
+        return jax.random.wrap_key_data(seed)
+    given = repr(seed) if ndim is None else type_text(seed)
     raise TypeError(f"Rng takes one integer seed or one key, not {given}. To fork: cx.Rng(rng()).")

@@ -17,7 +17,7 @@ from cellax.core.refs import Use
 
 
 class Merge:
-    """That of a cell with no merge. Only replicas may write to it, and all the same value."""
+    """The base class serves a cell with no merge, to which replicas may only write equal values."""
 
     name: str | None = None
     is_sum = False  # Whether its total is a sum, which a long loop should keep from drifting.
@@ -40,11 +40,11 @@ class Merge:
         return new
 
     def total(self, shares: Any) -> Any:
-        """Of the members along the first axis. Equal shares have no such axis."""
+        """Combines the shares along their first axis, which they lack if there is no merge."""
         return shares.sum(0, dtype=shares.dtype) if self.is_sum else shares
 
     def total_across(self, share: Any, axes: tuple[Hashable, ...]) -> Any:
-        """Of the devices along these mesh axes."""
+        """Combines the shares of the devices along these mesh axes."""
         return jax.lax.psum(share, axes) if self.is_sum else share
 
     def empty_total(self, dtype: DType) -> jax.Array:
@@ -70,10 +70,10 @@ class Sum(Merge):
     def seen(self, old: jax.Array, use: Use, member: jax.Array) -> jax.Array:
         if use & Use.READ:
             return old
-        # From zero, small additions to a large total keep their digits.
+        # Members start from zero, so that a large total does not round their additions away.
         if not use & Use.CHECK:
             return jnp.zeros_like(old)
-        # But a verdict must see any total that a finite addition could make overflow.
+        # But `atomic` must see an overflow, so entries large enough for one keep their value.
         info = jnp.finfo(old.dtype)
         return jnp.where(abs(old) < float(info.max) * float(info.eps) / 4, 0, old)
 

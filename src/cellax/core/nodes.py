@@ -1,6 +1,7 @@
 """The one way to list what a node of a tree holds, and to build it anew around other things."""
 
 import collections
+import contextlib
 import dis
 import functools
 import types
@@ -14,7 +15,7 @@ from cellax.core.cell import Cell
 from cellax.core.opaque import Composite, attributes
 from cellax.core.view import View
 
-Parts = list[tuple[str, Any]]  # Things by name. Paths pass through one whose name is empty.
+Parts = list[tuple[str, Any]]  # A node's children by name. An empty name adds nothing to a path.
 
 
 def join(path: str, name: str) -> str:
@@ -25,7 +26,7 @@ class Kind:
     """How to look into one kind of node. This base class is for leaves, which hold nothing."""
 
     def children(self, node: Any) -> Parts | None:
-        """What a copy of the node gets anew, or None if a copy shares the node itself."""
+        """The children that a copy replaces, or None if a copy shares the node itself."""
         return None
 
     def rebuild(self, node: Any, children: Sequence[Any]) -> Any:
@@ -33,11 +34,11 @@ class Kind:
         raise NotImplementedError
 
     def branches(self, node: Any) -> Parts | None:
-        """What has a path, so that `cells` lists it. None makes the node a leaf of its tree."""
+        """The children that have paths, which `cells` searches. None makes the node a leaf."""
         return self.children(node)
 
     def references(self, node: Any) -> Parts:
-        """All that it refers to, also where no copy could follow, as into a closure."""
+        """All that the node refers to, including what cannot be copied, such as a closure."""
         return self.children(node) or []
 
 
@@ -63,7 +64,7 @@ class _Dict(Kind):
 
 class _Composite(Kind):
     def children(self, node: Composite) -> Parts:
-        unnamed = node._cx_parts().get("", self)  # Nothing is `self`.
+        unnamed = node._cx_parts().get("", self)  # No child is `self`, so it stands for none.
         return [("" if x is unnamed else name, x) for name, x in node.__getstate__().items()]
 
     def rebuild(self, node: Composite, children: Sequence[Any], twin: Any = None) -> Composite:
@@ -94,7 +95,7 @@ class _View(Kind):
 
 
 class _Method(Kind):
-    """A copy rebinds it. It owns none of its object's cells."""
+    """A bound method. A copy binds it to the copied object, but no path leads through it."""
 
     def children(self, node: types.MethodType) -> Parts:
         return [("", node.__self__)]
@@ -192,7 +193,7 @@ def references(node: object) -> Parts:
 
 
 def _wrapped_module(node: Any) -> Parts | None:
-    """A module stays in sight behind `functools.partial`, `jax.jit` and the like."""
+    """The module that `functools.partial`, `jax.jit` or another wrapper holds, if any."""
     if isinstance(node, functools.partial):
         return [("", node.func)] if isinstance(node.func, Composite) else None
     while not isinstance(node, Composite | types.MethodType):
@@ -209,12 +210,10 @@ def variables_of(function: types.FunctionType) -> dict[str, Any]:
         for name in function.__code__.co_names
         if isinstance(value := function.__globals__.get(name), Cell | Composite)
     }
-    if found:  # Those names include attributes.
+    if found:  # `co_names` also lists attributes, so keep only what is loaded as a global.
         loaded = {i.argval for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL"}
         found = {name: value for name, value in found.items() if name in loaded}
     for name, box in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
             found[name] = box.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
     return found

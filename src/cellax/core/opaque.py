@@ -65,13 +65,13 @@ class Opaque:
         jax.tree_util.register_pytree_node(cls, _flatten, _unflatten)
 
     def _cx_arrays(self) -> tuple[list[Any], Any] | None:
-        """For a snapshot, which hides nothing: its arrays, and a template to `fill` with others."""
+        """If this is a snapshot: its arrays, and a template that can be filled with others."""
         return None
 
 
 @dataclasses.dataclass(slots=True)
 class Derived:
-    """What we have worked out about a composite. No copy or pickle of that has it."""
+    """The caches of one composite. They are neither copied nor pickled."""
 
     traces: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of `jit`, by key.
     views: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # By their options.
@@ -104,7 +104,7 @@ class Composite(Opaque):
         return attributes(self)
 
     def _cx_followers(self) -> list[tuple[Any, Any]]:
-        """Pairs of one of its cells and the cell whose sharding that takes after."""
+        """Pairs `(own, source)` of cells, where `own` is to be sharded like `source`."""
         return []
 
     def _cx_sources(self) -> list[Any]:
@@ -118,7 +118,7 @@ class Composite(Opaque):
         """Called on a new copy whose parameters may have another dtype."""
 
     def _cx_stands_for(self) -> PyTree:
-        """The tree that this object stands for."""
+        """The tree to use in place of this object. For a `SlowModel`, it is the copy inside."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:

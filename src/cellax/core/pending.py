@@ -11,7 +11,7 @@ from cellax.private_jax import internals
 
 
 class Origin(Protocol):
-    """What knows the first values of some refs."""
+    """Can compute the initial values of some refs."""
 
     def fill(self, targets: list[jax.Ref]) -> None: ...
 
@@ -19,7 +19,7 @@ class Origin(Protocol):
 
 
 class Pending(NamedTuple):
-    """Lies in a ref in place of its buffer, and has that buffer's type."""
+    """What a ref holds until it gets its buffer. It has the type of that buffer."""
 
     shape: Shape
     dtype: DType
@@ -36,7 +36,7 @@ def is_pending(ref: jax.Ref) -> bool:
 
 
 def before_use(targets: Iterable[jax.Ref]) -> None:
-    """Gives each ref that has no value its first."""
+    """Initialises each of these refs that has no value yet."""
     by_origin: dict[Origin, list[jax.Ref]] = {}
     for ref in filter(is_pending, targets):
         by_origin.setdefault(origins[id(ref)], []).append(ref)
@@ -45,7 +45,7 @@ def before_use(targets: Iterable[jax.Ref]) -> None:
 
 
 def before_write(targets: Iterable[jax.Ref], *, is_loading: bool = False) -> None:
-    """Other refs may still need these values for their first."""
+    """Warns the origins, since other refs may still need the old values to be initialised."""
     for ref in targets if origins else ():
         if (origin := origins.get(id(ref))) is not None:
             origin.before_write(ref, is_loading=is_loading)

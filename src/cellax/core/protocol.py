@@ -4,7 +4,7 @@
 |---|---|
 | Get its ref, or the cell of a ref | `ref_of`, `type_of`, `cell_of`, `behind_placeholder` |
 | Name it in an error | `describe`, `give_name` |
-| Ask how to treat it | `traits`, `mark_as_weight` |
+| Ask how to treat it | `traits`, `treat_as_weight` |
 | Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
 | Check a value before it is written | `conform` |
 | Make another of its kind | `cell_like`, `stand_in` |
@@ -88,12 +88,12 @@ def give_name(cell: Cell, name: str) -> None:
     cell._name = cell._name or name or None
 
 
-def mark_as_weight(cell: Cell) -> None:
+def treat_as_weight(cell: Cell) -> None:
     cell._is_weight = True
 
 
 def stack_depths(cell: Cell, path: str) -> tuple[int, ...]:
-    """For each leading axis that a Stack gave it: how many parts of `path` lie within a member."""
+    """For each leading axis from a Stack: how many of the last names in `path` are a member's."""
     if isinstance(cell, View):
         return stack_depths(cell._source, path)[cell._source.ndim - cell.ndim :]
     moved = [entry for entry in cell._moved if f".{path}".endswith(f".{entry[0]}")]
@@ -120,7 +120,7 @@ def is_valid(cell: Cell) -> bool:
 
 
 def rebind(cell: Cell, value: jax.Array) -> None:
-    """Gives the cell a new ref, where `value` lies. Traces that hold the old one must go."""
+    """Gives the cell a new ref, sharded like `value`. The caller must clear all cached traces."""
     ref = refs.create(value, cell._kind, stay=True)
     cell._invalidate("is being moved")
     cell._bind(ref)
@@ -165,7 +165,7 @@ def is_part(cell: object) -> TypeGuard[View]:
 
 def part_of(cell: Cell, whole: jax.Array) -> jax.Array:
     """The cell's part of a value for its ref. For most cells that is all of it."""
-    return cell._shown(part_of(cell._source, whole)) if is_part(cell) else whole
+    return cell._from_source(part_of(cell._source, whole)) if is_part(cell) else whole
 
 
 def with_part(
@@ -174,12 +174,12 @@ def with_part(
     """The reverse of `part_of`. If its `use` only adds, a row that repeats gets each addition."""
     if not is_part(cell):
         return part
-    wider = cell._put(part_of(cell._source, whole), part, use)
+    wider = cell._into_source(part_of(cell._source, whole), part, use)
     return with_part(cell._source, whole, wider, use)
 
 
 def type_of(cell: Cell) -> Aval:
-    """That of the cell's value in this trace."""
+    """The type of the cell's value in the current trace."""
     whole = jax.typeof(ref_of(cell)).inner_aval
     if not is_part(cell):
         return whole

@@ -39,7 +39,7 @@ class SharedWriteError(ValueError):
     """The members of a map write to one cell, and nothing says how their writes combine."""
 
     # In a `shard_map`: the ref, and the axes along which the values differ.
-    spread: tuple[jax.Ref, frozenset[Hashable]] | None = None
+    varying: tuple[jax.Ref, frozenset[Hashable]] | None = None
 
 
 class Use(enum.Flag):
@@ -60,7 +60,7 @@ _USE = re.compile(r"cellax_use(\d+)")
 
 
 def annotated_as(use: Use) -> contextlib.AbstractContextManager[None]:
-    """Says what the accesses inside amount to, since each is a whole read or write."""
+    """Annotates the accesses inside with their `use`, which a whole read or write does not tell."""
     return jax.named_scope(f"cellax_use{use.value}")
 
 
@@ -80,7 +80,7 @@ def describe(ref: jax.Ref) -> str:
 
 
 class Mode:
-    """One way to make, read and write refs. This is the way under a trace: JAX's own."""
+    """How refs are made, read and written. The base class uses JAX's operations, for tracing."""
 
     def create(self, value: jax.Array, kind: str | None, stay: bool) -> jax.Ref:
         with jax.named_scope(_NEW_CELL):
@@ -118,7 +118,7 @@ class _Eager(Mode):
         elif not value.committed:
             # A step's results are committed. If its inputs were not, it would compile twice.
             value = placement.put(value, value.sharding)
-        with _as_it_is(value):
+        with _keeping_type(value):
             return jax.new_ref(value, kind=kind)
 
     def load(self, ref: jax.Ref) -> jax.Array:
@@ -142,7 +142,7 @@ def is_direct(ref: jax.Ref | None = None) -> bool:
 
 
 def create(value: jax.Array, kind: str | None, *, stay: bool = False) -> jax.Ref:
-    """A new ref, on the current mesh unless the value is on one or is to `stay`."""
+    """A new ref. It moves to the current mesh, unless the value is on a mesh or `stay` is set."""
     verify()
     return mode_for().create(_stop_gradient(value) if kind == NO_GRADIENT else value, kind, stay)
 
@@ -158,13 +158,13 @@ def store(ref: jax.Ref, value: jax.Array) -> None:
 
 def as_stored(ref: jax.Ref, value: jax.Array) -> jax.Array:
     """Under a trace: `value` with the ref's whole type, and no gradient unless the ref has one."""
-    check_spread(ref, value)
+    check_sharding(ref, value)
     value = placement.as_type(value, jax.typeof(ref).inner_aval)
     return value if has_gradient(ref) else _stop_gradient(value)
 
 
-def _as_it_is(value: jax.Array) -> contextlib.AbstractContextManager[object]:
-    """A cell is copied where it lies and in its own dtype, whichever mesh or x64 setting holds."""
+def _keeping_type(value: jax.Array) -> contextlib.AbstractContextManager[object]:
+    """A context in which a copy keeps its sharding and dtype, whatever mesh or x64 is set."""
     if jax.sharding.get_abstract_mesh().empty:
         return placement.keeping(value.dtype)
     settings = contextlib.ExitStack()
@@ -203,7 +203,7 @@ def is_on_host(ref: jax.Ref) -> bool:
 
 def _copy_out(ref: jax.Ref) -> jax.Array:
     value = held(ref)
-    with _as_it_is(value):
+    with _keeping_type(value):
         # As in a trace, a cell in host memory is read onto its devices.
         sharding = value.sharding.with_memory_kind("device") if is_on_host(ref) else value.sharding
         return _copier(sharding)(value)
@@ -217,20 +217,18 @@ def check_width(ref: jax.Ref) -> None:
         )
 
 
-def check_spread(ref: jax.Ref, value: jax.Array) -> None:
-    """Refuses a value whose type says that it is spread over devices in a way the ref is not."""
+def check_sharding(ref: jax.Ref, value: jax.Array) -> None:
+    """Raises if the value is sharded, or varies, along a mesh axis where the ref does not."""
     aval, given = jax.typeof(ref).inner_aval, jax.typeof(value)
     if extra := placement.varying_axes(given) - placement.varying_axes(aval):
         error = SharedWriteError(
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
             f"different values along {sorted(extra, key=str)}, as without a pmean. {MERGE_REMEDY}"
         )
-        error.spread = ref, extra
+        error.varying = ref, extra
         raise error
-    if any(
-        ours != theirs and theirs is not None
-        for ours, theirs in zip(aval.sharding.spec, given.sharding.spec, strict=True)
-    ):
+    specs = zip(aval.sharding.spec, given.sharding.spec, strict=True)
+    if any(ours != theirs and theirs is not None for ours, theirs in specs):
         raise ValueError(
             f"Writing a {given.str_short(True)} would change the sharding of {describe(ref)}, a "
             f"{aval.str_short(True)}. Use jax.sharding.reshard on the value, or cx.shard on the "
@@ -253,9 +251,9 @@ def zeros_like(ref: jax.Ref) -> jax.Array:
 
 
 def copy_for(ref: jax.Ref, value: jax.Array) -> jax.Array:
-    """A copy of `value` that lies where the ref does."""
+    """A copy of `value` with the ref's sharding."""
     sharding = internals.held_array(ref).sharding
-    with _as_it_is(value):
+    with _keeping_type(value):
         if not isinstance(value, jax.Array) or value.sharding != sharding:
             value = placement.put(value, sharding)
         copy = _copier(sharding)(value)

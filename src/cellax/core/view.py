@@ -12,11 +12,11 @@ from cellax.core.refs import Use
 
 
 class View(Cell):
-    """Has no value of its own, and is of its source's kind. A subclass says what it shows."""
+    """Has no value of its own, and is of its source's kind. A subclass defines the reads."""
 
-    _family: ClassVar[type["View"]]  # This class, without the kind.
-    _kind_class: ClassVar[type[Cell]]
-    # Whether it shows only a part of its source. If not, a tree lists the source in its place.
+    _family: ClassVar[type["View"]]  # Such as `Rows`, for the class `RowsParam`.
+    _kind_class: ClassVar[type[Cell]]  # Such as `Param`.
+    # Whether it covers only a part of its source. If not, a tree lists the source in its place.
     _is_part = False
 
     def __new__(cls, source: Cell, *settings: object) -> Self:
@@ -31,11 +31,11 @@ class View(Cell):
         if "_family" not in vars(cls):
             Cell._view_classes[cls.__name__] = cls
 
-    def _shown(self, value: jax.Array) -> jax.Array:
+    def _from_source(self, value: jax.Array) -> jax.Array:
         """What a read gives for this value of the source."""
         raise NotImplementedError
 
-    def _put(self, whole: jax.Array, part: jax.Array, use: Use) -> jax.Array:
+    def _into_source(self, whole: jax.Array, part: jax.Array, use: Use) -> jax.Array:
         """For a view of a part: the source's value with this `part`, after this `use` of it."""
         raise NotImplementedError
 
@@ -43,10 +43,10 @@ class View(Cell):
         """The same view of another cell or, in a snapshot, of an array."""
         if isinstance(source, Cell):
             return self._family(source, *self._settings)
-        return self._shown(source)
+        return self._from_source(source)
 
     def get(self, idx: Index = ...) -> jax.Array:
-        return self._shown(self._source.get(idx))
+        return self._from_source(self._source.get(idx))
 
     def set(self, value: object, idx: Index = ...) -> None:
         self._source.set(value, idx)

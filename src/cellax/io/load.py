@@ -26,7 +26,7 @@ from cellax.io.save import cells_for_file
 from cellax.io.sources import Source, converted, origin_of, read_each
 from cellax.trees import paths
 from cellax.trees.paths import cell_paths
-from cellax.trees.values import put_all, shows
+from cellax.trees.values import is_value_of, put_all
 
 _MOST_LISTED = 20
 
@@ -137,7 +137,7 @@ def _write(found: dict[str, Cell], sources: dict[str, Source], narrowed: dict[Ce
 
     def write(path: str, stored: np.ndarray) -> None:
         cell, value = found[path], sources[path].encoding.decode(stored)
-        if not (cell in narrowed and shows(narrowed[cell], value)):
+        if not (cell in narrowed and is_value_of(narrowed[cell], value)):
             _put(cell, as_dtype(value, cell.dtype))
         del pending[path]
 

@@ -1,6 +1,6 @@
-"""What our transforms note on their equations, so that `explain` can follow a program.
+"""The annotations that our transforms put on equations, so that `explain` can follow a program.
 
-A note is a label with no name. It changes neither a compiled program nor its profile.
+They change neither the compiled program nor its profile.
 """
 
 import contextlib
@@ -15,16 +15,16 @@ from cellax.base.numerics import is_traced
 
 
 class Caller(NamedTuple):
-    """Who called a program whose equations now stand in place of the call.
+    """The traceback of a call that has been inlined.
 
-    JAX cuts a traceback off where its trace began, so theirs may hold no line of the user's.
+    JAX cuts a traceback off where its trace began, so the inlined equations may lack a user's line.
     """
 
     traceback: Any
 
 
 class Loop:
-    """One loop or map. A member of a stack in it has this in place of its row."""
+    """Identifies one loop or map. In it, a stack's member has this in place of a row number."""
 
     def __init__(self, wording: str) -> None:
         self.wording = wording  # Such as "step {} of a scan".
@@ -33,7 +33,7 @@ class Loop:
 class Rounds(NamedTuple):
     """Round i of this scan begins `first + i * stride` rows into the enclosing part of `loop`.
 
-    Without a `length`, it is no scan but one block of rows.
+    Without a `length`, it annotates a single block of rows and not a scan.
     """
 
     loop: Loop
@@ -43,7 +43,7 @@ class Rounds(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """So many members of `loop` run at once, along an axis that only JAX knows."""
+    """`size` members of `loop` run at once, along an axis that only JAX knows."""
 
     loop: Loop
     size: int
@@ -64,7 +64,7 @@ class OldKey(NamedTuple):
 
     names: tuple[str, ...]  # As in `Checked`.
     ndim: int
-    place: range  # That of its bits, among the `total` that the verdict keeps.
+    place: range  # The indices of its bits, among the `total` that the verdict keeps.
     total: int
 
 
@@ -73,7 +73,7 @@ def called_from_here() -> contextlib.AbstractContextManager[Any]:
 
 
 def annotate_arrays(meaning: object, arrays: Sequence[jax.Array]) -> None:
-    """Leaves an equation on these arrays. Nothing uses it, so JAX drops it as it compiles."""
+    """Adds an annotated equation on these arrays. It is unused, so JAX does not lower it."""
     if any(map(is_traced, arrays)):
         with annotated(meaning):
             jax.lax.optimization_barrier(list(arrays))

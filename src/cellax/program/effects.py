@@ -1,4 +1,4 @@
-"""What a traced program does to its refs, and the uses of a cell that no rule could serve."""
+"""What a traced program does to its refs. A use of a cell that we cannot follow raises."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ def uses_of(jaxpr: Jaxpr, cells: Sequence[Cell | None]) -> list[Use]:
 
 
 def _visit(jaxpr: Jaxpr, known: dict[Var, _Tracked]) -> bool:
-    """Notes each use, and returns whether a ref from outside `jaxpr` is changed."""
+    """Records each use, and returns whether a ref from outside `jaxpr` is changed."""
     outer, changed = set(known.values()), set[_Tracked]()
     for eqn in filter(touches_refs, jaxpr.eqns):
         primitive, written = lookup(eqn), internals.written_refs(eqn)
@@ -47,19 +47,19 @@ def _visit(jaxpr: Jaxpr, known: dict[Var, _Tracked]) -> bool:
         if primitive.role is Role.NEW_REF:
             known[eqn.outvars[0]] = _Tracked(eqn if makes_a_cell(eqn) else None)
         elif primitive.role is Role.ACCESS:
-            mark = annotated_use(eqn)
+            annotated = annotated_use(eqn)
             for tracked in handed.values():
-                tracked.use |= primitive.use if mark is None else mark
+                tracked.use |= primitive.use if annotated is None else annotated
         elif bodies := primitive.bodies(eqn):
             changes = [_visit(body.jaxpr, body.inputs_of(known)) for body in bodies]
             if any(changes) and not written:  # The rules go by what JAX says is written.
                 _refuse(eqn, next(iter(handed.values())))
         else:
-            _note_opaque_use(eqn, handed)
+            _record_opaque_use(eqn, handed)
     return not changed.isdisjoint(outer)
 
 
-def _note_opaque_use(eqn: JaxprEqn, handed: Mapping[Var, _Tracked]) -> None:
+def _record_opaque_use(eqn: JaxprEqn, handed: Mapping[Var, _Tracked]) -> None:
     role, written = lookup(eqn).role, internals.written_refs(eqn)
     for var, tracked in handed.items():
         if role is Role.CUSTOM_RULE:
@@ -83,10 +83,9 @@ def _refuse(eqn: JaxprEqn, tracked: _Tracked) -> NoReturn:
 def refuse_cells_in_callbacks(jaxpr: Jaxpr) -> None:
     """Such a callback would fail only as it runs, when the step's cells have been donated."""
     for eqn in all_equations(jaxpr):
-        has_dummy_leaf = any(
-            getattr(x.aval, "dtype", None) == jax.dtypes.float0 and not is_ref(x)
-            for x in eqn.invars
-        )
+        # To JAX, a cell or module is one leaf of dtype float0.
+        dtypes = (getattr(x.aval, "dtype", None) for x in eqn.invars if not is_ref(x))
+        has_dummy_leaf = any(dtype == jax.dtypes.float0 for dtype in dtypes)
         if has_dummy_leaf and lookup(eqn).role is Role.CALLBACK:
             for given in _opaque_arguments(eqn.params, depth=4):
                 what = describe(given) if isinstance(given, Cell) else f"a {type(given).__name__}"
@@ -97,7 +96,7 @@ def refuse_cells_in_callbacks(jaxpr: Jaxpr) -> None:
 
 
 def _opaque_arguments(holder: Any, depth: int) -> list[Opaque]:
-    """A callback keeps the structure of its arguments close by: in a closure or an attribute."""
+    """Searches a callback's closures and attributes for the tree structure of its arguments."""
     if isinstance(holder, jax.tree_util.PyTreeDef):
         arguments = holder.unflatten([None] * holder.num_leaves)
         return [x for x in jax.tree.leaves(arguments, hides_arrays) if isinstance(x, Opaque)]

@@ -16,7 +16,7 @@ def hinting(traced: Scope) -> Iterator[None]:
         yield
     except Exception as error:
         hint = next((h for pattern, h in _HINTS if re.search(pattern, str(error))), None)
-        # The innermost trace knows best.
+        # Only the innermost trace adds a note, since it knows which cell was used last.
         if hint and not hasattr(error, "cellax_hint") and (note := hint(traced)):
             error.add_note(note)
             vars(error)["cellax_hint"] = note
@@ -25,8 +25,8 @@ def hinting(traced: Scope) -> Iterator[None]:
 
 def _meshes(traced: Scope) -> str | None:
     by_mesh = {jax.typeof(ref).sharding.mesh: ref for ref in reversed(traced.accessed.values())}
-    places = [f"{describe(ref)} is on {mesh}" for mesh, ref in by_mesh.items()]
-    return f"{', and '.join(places)}. Move them to one mesh with cx.shard." if places else None
+    found = [f"{describe(ref)} is on {mesh}" for mesh, ref in by_mesh.items()]
+    return f"{', and '.join(found)}. Move them to one mesh with cx.shard." if found else None
 
 
 def _shard_map(traced: Scope) -> str | None:

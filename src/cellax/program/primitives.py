@@ -62,7 +62,7 @@ class Saves(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Primitive:
     role: Role
-    rule: rules.Rule = rules.with_real_refs  # How it runs with values in place of refs.
+    rule: Callable[..., rules.Values] = rules.with_real_refs  # Runs it with values for its refs.
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
     multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
@@ -198,7 +198,7 @@ def touches_refs(eqn: JaxprEqn) -> bool:
 
 
 def shardings_of(eqn: JaxprEqn) -> list[jax.sharding.Sharding]:
-    """Those that a `jit` asks for."""
+    """The `in_shardings` and `out_shardings` of a `jit` equation."""
     given = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     return [sharding for sharding in given if isinstance(sharding, jax.sharding.Sharding)]
 
@@ -227,7 +227,7 @@ def inner_programs(eqn: JaxprEqn) -> list[Jaxpr]:
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of inner programs too, even under a primitive that we do not know."""
+    """The equations of `jaxpr` and of every program inside, even under an unknown primitive."""
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in jaxprs_in_params(internals.params_of(eqn)):

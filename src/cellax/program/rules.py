@@ -4,6 +4,7 @@ A rule takes the equation, its operands, and a function for each of its inner pr
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,6 @@ class Box:
 
 Values = Sequence[Any]  # Arrays, and a `Box` for each ref.
 Function = Callable[[Values], Values]
-Rule = Callable[..., Values]
 
 
 def with_real_refs(eqn: JaxprEqn, operands: Values) -> Values:
@@ -87,29 +87,22 @@ def call(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
 
 
 def jit(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
-    def placed(values: Values, shardings: Values) -> Values:
-        return [
-            lax.with_sharding_constraint(x, s)
-            if isinstance(s, jax.sharding.Sharding) and not isinstance(x, Box)
-            else x
-            for x, s in zip(values, shardings, strict=True)
-        ]
+    def constrain(x: Any, sharding: object) -> Any:
+        applies = isinstance(sharding, jax.sharding.Sharding) and not isinstance(x, Box)
+        return lax.with_sharding_constraint(x, sharding) if applies else x
 
-    results = body(placed(operands, eqn.params["in_shardings"]))
-    return placed(results, eqn.params["out_shardings"])
+    results = body(list(map(constrain, operands, eqn.params["in_shardings"])))
+    return list(map(constrain, results, eqn.params["out_shardings"]))
 
 
 def cond(eqn: JaxprEqn, operands: Values, *bodies: Function) -> Values:
     boxes = _written(eqn, operands)
 
-    def branch(body: Function) -> Callable[[], tuple[Values, Arrays]]:
-        def run_branch() -> tuple[Values, Arrays]:
-            with _holding(boxes, _contents(boxes)):
-                return body(operands[1:]), _contents(boxes)
+    def run_branch(body: Function) -> tuple[Values, Arrays]:
+        with _holding(boxes, _contents(boxes)):
+            return body(operands[1:]), _contents(boxes)
 
-        return run_branch
-
-    branches = [branch(body) for body in bodies]
+    branches = [functools.partial(run_branch, body) for body in bodies]
     if platforms := eqn.params.get("branches_platforms"):
         pairs = zip(platforms, branches, strict=True)
         by_name = {name: run for names, run in pairs for name in names or ["default"]}
@@ -194,7 +187,8 @@ def checkpoint_anew(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
 
 def shard_map(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
     params = eqn.params
-    written_specs = [params["in_specs"][i] for i in _places(_written(eqn, operands), operands)]
+    spec_of = dict(zip(map(id, operands), params["in_specs"], strict=True))
+    written_specs = [spec_of[id(box)] for box in _written(eqn, operands)]
 
     def wrapper(pure: Callable[..., Values], values: Arrays) -> Values:
         return jax.shard_map(
@@ -210,10 +204,7 @@ def shard_map(eqn: JaxprEqn, operands: Values, body: Function) -> Values:
 
 
 def _wrapped(
-    wrapper: Callable[[Callable[..., Values], Arrays], Values],
-    eqn: JaxprEqn,
-    operands: Values,
-    body: Function,
+    wrapper: Callable[..., Values], eqn: JaxprEqn, operands: Values, body: Function
 ) -> Values:
     """Runs `wrapper(pure, values)`, where `pure` is the body, which also returns what it wrote."""
     written = _written(eqn, operands)
@@ -239,18 +230,13 @@ def _written(eqn: JaxprEqn, operands: Values) -> list[Box]:
     return list(dict.fromkeys(x for var, x in pairs if isinstance(x, Box) and var in written))
 
 
-def _places(boxes: Sequence[Box], operands: Values) -> list[int]:
-    places = {id(x): i for i, x in enumerate(operands)}
-    return [places[id(box)] for box in boxes]
-
-
 def _contents(values: Values) -> list[jax.Array]:
     return [x.value if isinstance(x, Box) else x for x in values]
 
 
 @contextlib.contextmanager
 def _holding(boxes: Sequence[Box], values: Arrays) -> Iterator[None]:
-    """For an inner trace, none of whose tracers may stay in a box."""
+    """Fills the boxes for an inner trace, and restores them so that none of its tracers leak."""
     before = _contents(boxes)
     _fill(boxes, values)
     try:

@@ -39,12 +39,12 @@ def runs_as_python() -> bool:
 
 def call_in_journal(
     fn: Callable[[], PyTree],
-    first: Iterable[tuple[jax.Ref, jax.Array]] = (),
+    initial: Iterable[tuple[jax.Ref, jax.Array]] = (),
     *,
     ends_new_cells: bool = True,
 ) -> Uncommitted:
-    """Calls `fn`, in which some refs have `first` values. Raises `NeedsTrace` where it must."""
-    with Journal(first).opened() as journal:
+    """Calls `fn`, in which some refs have `initial` values. Raises `NeedsTrace` where it must."""
+    with Journal(initial).opened() as journal:
         result = fn()
     for ref in journal.made.values():
         if (cell := cell_of(ref)) is None:

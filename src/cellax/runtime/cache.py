@@ -38,10 +38,10 @@ class RecentCache(Generic[T]):
 class ProgramCache(RecentCache[T]):
     """Keyed by a hash of the program's text."""
 
-    def get(self, lowered: jax.stages.Lowered, unsaid: Hashable, make: Callable[[], T]) -> T:
-        """The value for this program, or `make()`. `unsaid` is what counts beside the text."""
+    def get(self, lowered: jax.stages.Lowered, extra_key: Hashable, make: Callable[[], T]) -> T:
+        """The cached value, or `make()`. `extra_key` holds what the program's text leaves out."""
         text = lowered.as_text()
-        key = hashlib.sha256(text.encode()).digest(), unsaid
+        key = hashlib.sha256(text.encode()).digest(), extra_key
         if (value := self.find(key)) is None:
             value = make()
             if len(text) < _LONGEST_TEXT:

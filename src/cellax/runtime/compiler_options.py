@@ -10,13 +10,13 @@ from cellax.private_jax import internals
 from cellax.program.primitives import all_equations
 
 KEPT = "cellax.kept"
-KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(KEPT)  # The policy of each of those.
+KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(KEPT)  # Of every planned checkpoint.
 
 
 def options_for(program: ClosedJaxpr, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """The compiler's `options`, and any that the program's planned checkpoints need."""
     options = dict(options or {})
-    # There XLA drops a checkpoint's barrier early, and then merges what it repeats.
+    # On CPU before JAX 0.11, XLA drops a checkpoint's barrier early, and undoes the recomputation.
     is_affected = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
     policies = (internals.params_of(eqn).get("policy") for eqn in all_equations(program.jaxpr))
     if is_affected and any(policy is KEEP_NAMED for policy in policies):

@@ -28,15 +28,13 @@ class Executable:
         self._sources = refs.slots_of(program.refs)
         self._targets = refs.slots_of(program.refs[i] for i in output_order(program))
         try:
-            self.calls = (
-                function
-                if isinstance(function, Calls)
-                else Lowering(program, function, arrays).compile()
-            )
+            if not isinstance(function, Calls):
+                function = Lowering(program, function, arrays).compile()
         except Exception as error:
             self._explain(error)
             raise
-        self._jitted, self._direct, self._has_callbacks = self.calls[:3]
+        self.calls = function
+        self._jitted, self._direct, self._has_callbacks = function[:3]
         fitted = self._direct.fitted(self._consts, len(self._held)) if self._direct else None
         self._direct, self._fitted_consts = None if fitted is None else self._direct, fitted or []
         self._first_array = len(self._held) + len(self._consts)
@@ -50,7 +48,7 @@ class Executable:
             with lock(self._ids):
                 results = self._jitted(*self._inputs([*self._consts, *arrays]))
                 if self._has_callbacks:
-                    # Else the next holder of these cells may wait for a callback that waits for it.
+                    # Keep the lock, or a callback and the next user of these cells could deadlock.
                     jax.block_until_ready(results)
                 return self._commit(iter([results]))
         except Exception as error:
@@ -59,15 +57,14 @@ class Executable:
 
     def _run_directly(self, arrays: Arrays) -> list[jax.Array]:
         direct: Any = self._direct
-        return self._commit(
-            map(direct.finish, map(direct.start, map(list, [self._inputs(arrays)])))
-        )
+        call = map(direct.finish, map(direct.start, map(list, [self._inputs(arrays)])))
+        return self._commit(call)
 
     def _inputs(self, arrays: Arrays) -> Iterator[jax.Array]:
         return itertools.chain(map(getattr, *self._sources), arrays)
 
     def _commit(self, call: Iterator[list[jax.Array]]) -> list[jax.Array]:
-        """The call is lazy, so it and the commit are one C function, which no signal splits."""
+        """Runs the lazy `call` and stores its results in one C call, which no signal can split."""
         results = itertools.chain.from_iterable(call)
         exhaust(map(setattr, *self._targets, results))
         return list(results)
@@ -77,10 +74,8 @@ class Executable:
         if gone:
             error.add_note(f"These cells have no value: {', '.join(gone)}. {refs.LOST_REMEDY}")
         elif self._held and isinstance(error, ValueError) and "device" in str(error):
-            places = {frozenset(ref.sharding.device_set): ref for ref in reversed(self._held)}
-            where = ", and ".join(
-                f"{describe(ref)} is on {ref.sharding}" for ref in places.values()
-            )
+            by_devices = {frozenset(ref.sharding.device_set): ref for ref in reversed(self._held)}
+            where = ", and ".join(f"{describe(r)} is on {r.sharding}" for r in by_devices.values())
             error.add_note(
                 f"A step's cells and arguments must be on the same devices, but {where}. Move "
                 "the cells with cx.shard, or create them under jax.set_mesh(mesh)."

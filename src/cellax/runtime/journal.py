@@ -16,19 +16,19 @@ _one_thread = threading.RLock()
 
 
 class NeedsTrace(BaseException):
-    """The function cannot go on as plain Python. No `except Exception` of the user's may see it."""
+    """The function must be traced after all. A user's `except Exception` must not catch this."""
 
 
 class Journal(refs.Mode):
     """The values that stand for the cells' own, by the id of their refs. They may be tracers."""
 
-    def __init__(self, first: Iterable[tuple[jax.Ref, jax.Array]] = ()) -> None:
+    def __init__(self, initial: Iterable[tuple[jax.Ref, jax.Array]] = ()) -> None:
         self._outer: Journal | None = scope.current.mode
         self._trace = internals.current_trace()
         self._began_eagerly: bool = (
             self._outer._began_eagerly if self._outer else internals.is_eager()
         )
-        self.values = {id(ref): value for ref, value in first}
+        self.values = {id(ref): value for ref, value in initial}
         self.accessed: dict[int, jax.Ref] = {}  # In the order of their first use.
         self.read_ids: set[int] = set()
         self.written_ids: set[int] = set()
@@ -53,7 +53,7 @@ class Journal(refs.Mode):
     def load(self, ref: jax.Ref) -> jax.Array:
         if cell_of(ref) is None:
             return super().load(ref)
-        # A trace that stages would keep the value, and JAX may use that trace again.
+        # A jaxpr that is being traced would hold the value as a constant, and JAX may cache it.
         if internals.traces_since(self._trace, maps=True) is None:
             raise NeedsTrace
         journal: Journal | None = self
@@ -83,7 +83,7 @@ class Journal(refs.Mode):
         raise NeedsTrace
 
     def _own(self, value: jax.Array, has_gradient: bool) -> jax.Array:
-        """`value`, which must outlive the transforms of JAX's that began after this journal."""
+        """Strips the tracers of JAX's inner transforms, which end before this journal does."""
         inner = internals.traces_since(self._trace, maps=False)
         if inner is None:
             raise NeedsTrace

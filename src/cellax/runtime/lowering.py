@@ -34,15 +34,14 @@ _shared = ProgramCache[Calls](256)
 
 def temporary_bytes(program: Program, arrays: Arrays) -> int:
     """XLA's figure for the scratch memory of the program, run in place. Runs nothing."""
-    traced = jit_on_buffers(program, donate=True).trace(
-        *_buffer_types(program), *program.consts, *arrays
-    )
+    jitted = jit_on_buffers(program, donate=True)
+    traced = jitted.trace(*_buffer_types(program), *program.consts, *arrays)
     analysis: Any = internals.lower(traced).compile().memory_analysis()
     return analysis.temp_size_in_bytes
 
 
 def _buffer_types(program: Program) -> list[jax.ShapeDtypeStruct]:
-    """Not the buffers themselves, which another thread may donate meanwhile."""
+    """We lower for types and not for buffers, since another thread may donate those meanwhile."""
     for ref in program.refs:
         refs.check_width(ref)
     buffers = map(getattr, *refs.slots_of(program.refs))
@@ -69,26 +68,20 @@ def jit_on_buffers(
     # No closure over the program: a shared executable must not keep one model's refs alive.
     flat: Any = functools.partial(_run_on_buffers, program.jaxpr, len(shardings), written)
     flat.__name__ = program.name
-    options: dict[str, Any] = {
-        "out_shardings": [shardings[i] for i in written] + [None] * len(program.output_types)
-    }
+    out_shardings = [shardings[i] for i in written] + [None] * len(program.output_types)
+    options: dict[str, Any] = {"out_shardings": out_shardings}
     if _on_one_device(shardings):
         # Else a result that is fed back in, now committed to the device, would compile again.
         others = program.jaxpr.in_avals[len(shardings) :]
-        options["in_shardings"] = (*shardings, *(_beside(shardings[0], a) for a in others))
+        options["in_shardings"] = (*shardings, *(_input_sharding(shardings[0], a) for a in others))
     donated = program.written if donate and not internals.checks_values() else ()
+    options["compiler_options"] = options_for(program.jaxpr, compiler_options)
     # An input that is only overwritten must stay, to donate its buffer and its devices.
-    return jax.jit(
-        flat,
-        donate_argnums=donated,
-        keep_unused=True,
-        compiler_options=options_for(program.jaxpr, compiler_options),
-        **options,
-    )
+    return jax.jit(flat, donate_argnums=donated, keep_unused=True, **options)
 
 
-def _beside(cell: jax.sharding.Sharding, aval: Aval) -> jax.sharding.Sharding | None:
-    """The place on a cell's one device for an input, unless its type says how it lies."""
+def _input_sharding(cell: jax.sharding.Sharding, aval: Aval) -> jax.sharding.Sharding | None:
+    """Puts an input on the cells' one device, unless its type has a sharding or memory space."""
     if aval.memory_space != jax.memory.Space.Device or any(aval.sharding.spec):
         return None
     whole = cell.update(spec=jax.P()) if isinstance(cell, jax.NamedSharding) else cell
@@ -110,7 +103,7 @@ def _run_on_buffers(
 
 
 def _as_cell(value: jax.Array, ref: jax.ref.AbstractRef) -> jax.Array:
-    """`value` in the cell's layout, which a direct call takes on trust, and in its memory."""
+    """Gives `value` the cell's memory space and layout, which a direct call does not check."""
     # The copy is free, and ends a layout constraint.
     return _in_memory(value.copy(), ref.memory_space or jax.memory.Space.Device)
 
@@ -131,16 +124,16 @@ class Lowering:
             refuse_cells_in_callbacks(self._traced.jaxpr.jaxpr)
 
     def compile(self) -> Calls:
-        """For this function, or for an earlier one that has the same lowered program."""
+        """Compiles the function, or reuses the executable of one with the same lowered program."""
         traced, lowered = self._traced, self.lowered
         if not internals.text_tells_all(lowered):
-            # Now, while no thread waits for us and signals are not put off.
+            # Compile now and not in the first call, which holds a lock and defers signals.
             return Calls(self._jitted, None, internals.has_callbacks(lowered), lowered.compile())
         # The text has neither devices, nor weak types, nor what tells keys from their bits.
         types = tuple(traced.jaxpr.in_avals), tuple(traced.jaxpr.out_avals)
-        places = self._shardings, internals.inner_shardings(traced, lowered)
+        shardings = self._shardings, internals.inner_shardings(traced, lowered)
         settings = internals.call_settings(), internals.compiler_options(lowered)
-        return _shared.get(lowered, (places, types, settings), self._compile_anew)
+        return _shared.get(lowered, (shardings, types, settings), self._compile_anew)
 
     def _compile_anew(self) -> Calls:
         compiled = self.lowered.compile()

@@ -23,8 +23,8 @@ class _Compiled(NamedTuple):
 
     program: Program
     calls: Calls
-    ref_places: list[int]
-    const_places: list[int]
+    ref_indices: list[int]
+    const_indices: list[int]
 
 
 _recent = RecentCache[_Compiled](256)
@@ -44,25 +44,25 @@ def run_loop(
     if traced is None:
         return run(state, uses, pure, arrays, compiled=True)
     arrays = list(map(as_array, arrays))
-    places = {id(ref): i for i, ref in enumerate(state)}
+    index_of = {id(ref): i for i, ref in enumerate(state)}
     buffers = map(getattr, *refs.slots_of(state))
-    cells = [(places[id(r)], r.aval, b.sharding) for r, b in zip(state, buffers, strict=True)]
+    cells = [(index_of[id(r)], r.aval, b.sharding) for r, b in zip(state, buffers, strict=True)]
     consts = {id(const): i for i, const in enumerate(body.consts)}
     key = traced, settings, settings_token(), *uses, *body.uses, *cells, *types_of(arrays)
 
     if (known := _recent.find(key)) is not None:
         program = dataclasses.replace(
             known.program,
-            refs=[state[i] for i in known.ref_places],
-            consts=[body.consts[i] for i in known.const_places],
+            refs=[state[i] for i in known.ref_indices],
+            consts=[body.consts[i] for i in known.const_indices],
         )
         return program.outputs.fill(Executable(program, known.calls, arrays)(arrays))
 
     program, arrays = trace_call(lambda *given: run(state, uses, pure, given), tuple(arrays), {})
     executable = Executable(program, jit_on_buffers(program, donate=False), arrays)
     if consts.keys() == set(map(id, program.consts)):
-        ref_places = [places[id(ref)] for ref in program.refs]
-        const_places = [consts[id(const)] for const in program.consts]
+        ref_indices = [index_of[id(ref)] for ref in program.refs]
+        const_indices = [consts[id(const)] for const in program.consts]
         bare = dataclasses.replace(program, refs=[], consts=[])
-        _recent.keep(key, _Compiled(bare, executable.calls, ref_places, const_places))
+        _recent.keep(key, _Compiled(bare, executable.calls, ref_indices, const_indices))
     return program.outputs.fill(executable(arrays))

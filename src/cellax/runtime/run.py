@@ -1,4 +1,4 @@
-"""The way back over the boundary: read the cells, run a pure function, write the results."""
+"""How every transform ends: read the cells, run a pure function, and write the results."""
 
 from collections.abc import Callable, Sequence
 
@@ -35,8 +35,8 @@ def run(
     """
     if compiled:
         arrays = list(map(as_array, arrays))
-    if compiled and not internals.jit_is_disabled():
-        return run_compiled(lambda *traced: run(state, uses, pure, traced), *arrays)
+        if not internals.jit_is_disabled():
+            return run_compiled(lambda *traced: run(state, uses, pure, traced), *arrays)
     with refs.locked(state):
         return _read_run_write(state, uses, pure, arrays)
 
@@ -44,7 +44,7 @@ def run(
 def _read_run_write(
     state: Sequence[jax.Ref], uses: Sequence[Use], pure: Pure, arrays: Arrays
 ) -> PyTree:
-    # The annotations tell an enclosing boundary what these whole reads and writes amount to.
+    # The annotations tell an enclosing transform what these whole reads and writes amount to.
     values = []
     for ref, use in zip(state, uses, strict=True):
         with refs.annotated_as(use & ~Use.CHANGE):
@@ -73,9 +73,8 @@ def run_compiled(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     if not may_compile():
         return fn(*args, **kwargs)
     program, arrays = trace_call(fn, args, kwargs)
-    return program.outputs.fill(
-        Executable(program, jit_on_buffers(program, donate=False), arrays)(arrays)
-    )
+    executable = Executable(program, jit_on_buffers(program, donate=False), arrays)
+    return program.outputs.fill(executable(arrays))
 
 
 def as_array(value: ArrayLike) -> jax.Array:

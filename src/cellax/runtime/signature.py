@@ -33,7 +33,7 @@ _latest: tuple[Any, object] = (None, None)
 
 
 def settings_token() -> object:
-    """A token for all but the arguments that a trace depends on. Those are slow to hash."""
+    """A token for the JAX settings that a trace depends on, which are slow to hash themselves."""
     global _latest
     now, latest = call_settings(), _latest
     if now != latest[0]:
@@ -96,13 +96,10 @@ class Parameters:
             for keys, leaf in jax.tree.flatten_with_path(argument, is_leaf)[0]
         }
 
-    def summary(
-        self, args: Args, kwargs: Kwargs, is_leaf: Callable[[object], bool]
-    ) -> dict[str, str]:
+    def summary(self, args: Args, kwargs: Kwargs, is_leaf: Callable[[Any], bool]) -> dict[str, str]:
         """The signature in words, by argument."""
-        return {
-            name: _in_words(leaf) for name, leaf in self.named_leaves(args, kwargs, is_leaf).items()
-        }
+        leaves = self.named_leaves(args, kwargs, is_leaf)
+        return {name: _in_words(leaf) for name, leaf in leaves.items()}
 
 
 def _in_words(leaf: object) -> str:

@@ -88,7 +88,7 @@ class SlowModel(Module):
                 and isinstance(kept, Cell)
                 and protocol.traits(source).is_weight
             ):
-                protocol.mark_as_weight(kept)
+                protocol.treat_as_weight(kept)
 
     @jit
     def update(self) -> None:

@@ -57,7 +57,7 @@ class _Pure(Transformed):
                 with _seen_as(varying):
                     return self._run(values, args, kwargs)
             except SharedWriteError as error:
-                ref, axes = error.spread or (None, frozenset())
+                ref, axes = error.varying or (None, frozenset())
                 cell = None if ref is None else cell_of(ref)
                 if cell not in varying or axes <= varying[cell]:
                     raise

@@ -4,7 +4,7 @@ import weakref
 
 from cellax.core.opaque import Composite
 
-# An original may be gone, and a snapshot may be copied without end.
+# We keep several since the original may be gone, but not all since copies can go on for ever.
 _MOST_ANCESTORS = 16
 
 
@@ -28,6 +28,6 @@ def record_copy(original: Composite, twin: Composite, rows: object = None) -> No
 
 
 def living_ancestor(ancestors: Ancestors) -> Composite | None:
-    """The oldest that lives, since a passing copy may still wait for the collector."""
+    """The oldest ancestor that is alive. A younger one may be a temporary, not yet collected."""
     modules = (token.module() for token, _ in ancestors)
     return next((module for module in modules if module is not None), None)

@@ -51,10 +51,7 @@ jax.tree_util.register_pytree_with_keys(
 )
 jax.tree_util.register_pytree_with_keys(
     FrozenDict,
-    lambda items: (
-        [(jax.tree_util.DictKey(k), items[k]) for k in sorted(items)],
-        tuple(sorted(items)),
-    ),
+    lambda d: ([(jax.tree_util.DictKey(k), d[k]) for k in sorted(d)], tuple(sorted(d))),
     lambda keys, values: FrozenDict(zip(keys, values, strict=True)),
 )
 
@@ -62,19 +59,15 @@ jax.tree_util.register_pytree_with_keys(
 def freeze(
     value: PyTree, name: str, enclosing: tuple[int, ...] = (), *, owns: bool = False
 ) -> PyTree:
-    """If the caller `owns` the arrays, they need no copy, and one in two places stays one."""
+    """A read-only copy. If the caller `owns` the NumPy arrays, they are frozen in place."""
     if id(value) in enclosing:
         raise ValueError(f"{name} contains itself. A tree of cells cannot have a cycle.")
     kind = kind_of(value)
     if kind in (SEQUENCE, DICT) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        items = [
-            freeze(item, name, (*enclosing, id(value)), owns=owns)
-            for _, item in kind.children(value) or ()
-        ]
-        twin = kind.rebuild(value, items)
-        return (
-            twin if isinstance(twin, tuple) else (FrozenDict if kind is DICT else FrozenList)(twin)
-        )
+        inside, children = (*enclosing, id(value)), kind.children(value) or ()
+        twin = kind.rebuild(value, [freeze(item, name, inside, owns=owns) for _, item in children])
+        frozen_class = FrozenDict if kind is DICT else FrozenList
+        return twin if isinstance(twin, tuple) else frozen_class(twin)
     if type(value) is set:
         return frozenset(value)
     if isinstance(value, np.ndarray) and (value.flags.writeable or not value.flags.owndata):

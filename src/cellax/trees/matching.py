@@ -17,7 +17,7 @@ _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.Me
 
 
 class Match:
-    """Member `number` laid over member 0. `partners` maps each cell of that to one of this."""
+    """Compares member `number` with member 0. `partners` maps member 0's cells to the other's."""
 
     def __init__(self, first: PyTree, other: PyTree, number: int) -> None:
         self.number = number
@@ -38,9 +38,8 @@ class Match:
         elif isinstance(a, Cell) and kind_of(a) is LEAF:
             self._pair(a, b, path)
         elif numerics.is_array(a):
-            if not (
-                type_text(a) == type_text(b) if numerics.is_traced(a) else numerics.same_bits(a, b)
-            ):
+            has_no_value = numerics.is_traced(a)
+            if not (type_text(a) == type_text(b) if has_no_value else numerics.same_bits(a, b)):
                 self._refuse(path, "one plain array", "another")
         elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
             if a.__code__.replace(co_firstlineno=1) != b.__code__.replace(co_firstlineno=1):
@@ -69,9 +68,7 @@ class Match:
         if self.partners.setdefault(a, b) is not b:
             self._refuse(path, "a tied cell", "a separate one", "Tie the same cells in each.")
 
-    def _refuse(
-        self, path: str, first: object, other: object, remedy: str | None = None
-    ) -> NoReturn:
+    def _refuse(self, path: str, first: object, other: object, remedy: str = "") -> NoReturn:
         remedy = remedy or (
             "Members share one program, so what differs between them must be in a cell: use "
             "cx.State or cx.wrap, and optax.inject_hyperparams for an optimiser's settings."

@@ -32,7 +32,7 @@ def paths_in_call(
 
 
 def _trees(name: str, value: Any, depth: int) -> Iterator[tuple[str, PyTree]]:
-    """The trees that `value` is or names. Only those that are no modules go by their variable."""
+    """The trees that `value` is or refers to. All but modules get their variable's name."""
     if isinstance(value, Module):
         yield "", value
     elif isinstance(value, Cell) or _starts_with_cells(value):
@@ -51,7 +51,7 @@ def _trees(name: str, value: Any, depth: int) -> Iterator[tuple[str, PyTree]]:
 
 
 def _starts_with_cells(value: object, depth: int = 4) -> bool:
-    """It looks no further, for a list may be a whole data set."""
+    """Checks only the first item of each container, since a list may be a whole data set."""
     if not isinstance(value, list | tuple | dict) or not depth:
         return isinstance(value, Cell | Module)
     first = next(iter(value.values() if isinstance(value, dict) else value), None)

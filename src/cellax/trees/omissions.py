@@ -10,7 +10,7 @@ from cellax.base.types import PyTree
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.nodes import LEAF, Parts, branches, join, kind_of, references
-from cellax.core.opaque import Composite, hides_arrays
+from cellax.core.opaque import Composite, hides_arrays, is_opaque
 from cellax.core.protocol import describe, source_of
 from cellax.trees import paths
 
@@ -42,7 +42,7 @@ def warn_of_hidden_cells(tree: PyTree, action: str, kind: type[Cell] = Cell) -> 
 
 
 def _cells_within(root: object, path: str) -> Iterator[tuple[str, Cell]]:
-    """Nearest first. Not in functions: to call another model is not to own it."""
+    """Searches breadth first. It skips functions, which may use a model that they do not own."""
     pending, seen = collections.deque([(path, root)]), dict[int, object]()
     while pending and len(seen) < _MOST_VISITS:
         path, node = pending.popleft()
@@ -69,9 +69,7 @@ def _first_parts(node: object) -> Parts:
 def warn_of_plain_values(tree: PyTree, action: str) -> None:
     """For arrays and numbers beside the modules. Within one, they are constants of the model."""
     outside = paths.leaves(tree, lambda _, node: isinstance(node, Composite))
-    lost = [
-        p for p, x in outside if is_array(x) or (isinstance(x, Composite) and not hides_arrays(x))
-    ]
+    lost = [path for path, x in outside if is_array(x) or (is_opaque(x) and not hides_arrays(x))]
     if isinstance(tree, Mapping | list | tuple):
         lost += [name for name, x in branches(tree) or () if type(x) in (bool, int, float, complex)]
     if lost:

@@ -18,6 +18,8 @@ from cellax.trees.module import Module
 from cellax.trees.stack.stack import Stack
 
 Change = Callable[[Any], PyTree]
+_TIE_REMEDY = "Replace the tied cell itself, with tied=True, or pass tied=False to part the tie"
+_USER_REMEDY = "Build that part anew for the copy, as it does not know the new node"
 
 
 def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
@@ -45,18 +47,14 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     check_callback("fn", fn, "old_node", "new_node")
     check_flag("tied", tied, "whether the new node stands wherever the old one stood")
     twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
-    old, new = (_trail(root, "", path)[-1][1] for root in (tree, twin))
+    old, new = (_node_at(root, path) for root in (tree, twin))
     dropped = {source_of(x) for x in paths.cell_paths(old) if not isinstance(x, Rng)}
     dropped -= {cell for _, cell in reachable_cells(new, skipped=[id(twin)] if path else [])}
-    for place, cell, is_tie in _users(twin, dropped) if dropped else ():
+    for user, cell, is_tie in _users(twin, dropped) if dropped else ():
         if is_tie and tied is False:
             continue
-        remedy = (
-            "Build that part anew for the copy, as it does not know the new node"
-            if not is_tie
-            else "Replace the tied cell itself, with tied=True, or pass tied=False to part the tie"
-        )
-        message = f"The new '{path}' lacks {describe(cell)}, which '{place}' still uses. {remedy}."
+        remedy = _TIE_REMEDY if is_tie else _USER_REMEDY
+        message = f"The new '{path}' lacks {describe(cell)}, which '{user}' still uses. {remedy}."
         if tied:
             raise ValueError(message)
         warn(message)
@@ -65,28 +63,28 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
 
 
 def _replace_all(tree: T, path: str, fn: Change) -> T:
-    twin, trail = _replace_one(tree, path, fn, True), _trail(tree, "", path)
-    old = trail[-1][1]
-    is_in_a_stack = any(isinstance(node, Stack) for _, node in trail[:-1])
+    twin, along = _replace_one(tree, path, fn, True), _nodes_along(tree, path)
+    old = along[-1][1]
+    is_in_a_stack = any(isinstance(node, Stack) for _, node in along[:-1])
     # Equal numbers, or two empty tuples, may be one object without being a tie.
     if not is_in_a_stack and (isinstance(old, Composite) or any(reachable_cells(old))):
-        new = _trail(twin, "", path)[-1][1]
+        new = _node_at(twin, path)
         for other, node, _ in paths.walk(tree):
-            if node is old and _trail(twin, "", other)[-1][1] is not new:
+            if node is old and _node_at(twin, other) is not new:
                 twin = _replace_one(twin, other, lambda _: new, False)
     return twin
 
 
 def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
-    trail = _trail(tree, "", path)
-    if trail[-1][0] != path:
-        nearest, node = trail[-1]
+    along = _nodes_along(tree, path)
+    if along[-1][0] != path:
+        nearest, node = along[-1]
         names = [join(nearest, name) for name, _ in branches(node) or ()]
         raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
-    parents = {id(node): at for at, node in trail if at != path and isinstance(node, Composite)}
+    parents = {id(node): at for at, node in along if at != path and isinstance(node, Composite)}
     # A parent may also stand within other modules, which then need a copy too.
-    places = [at for at, node, _ in paths.walk(tree) if id(node) in parents]
-    holders = {id(node) for at in places for _, node in _trail(tree, "", at)} | set(parents)
+    parent_paths = [at for at, node, _ in paths.walk(tree) if id(node) in parents]
+    holders = {id(node) for at in parent_paths for _, node in _nodes_along(tree, at)} | set(parents)
     replacer = _Replacer(path, fn, parents, holders, tied_in_members)
     twin = replacer.copy(tree, "")
     if not replacer.made:
@@ -102,17 +100,21 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
     return twin
 
 
-def _trail(node: PyTree, path: str, target: str) -> Parts:
-    """The nodes on the way to `target`, as far as it can be followed."""
+def _nodes_along(node: PyTree, target: str, path: str = "") -> Parts:
+    """The nodes on the way to the path `target`, as far as it can be followed."""
     for name, child in () if path == target else branches(node) or ():
         inner = join(path, name)
         if not inner or f"{target}.".startswith(f"{inner}."):
-            return [(path, node), *_trail(child, inner, target)]
+            return [(path, node), *_nodes_along(child, target, inner)]
     return [(path, node)]
 
 
+def _node_at(tree: PyTree, path: str) -> PyTree:
+    return _nodes_along(tree, path)[-1][1]
+
+
 def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bool]]:
-    """Each place that uses one of the cells, and whether it lists it, as a tie does."""
+    """Each path that uses one of the cells, and whether as a tie and not through a closure."""
     nodes = list(paths.walk(tree))
     modules = {id(node) for _, node, _ in nodes if isinstance(node, Composite)}
     for path, node, children in nodes:

@@ -27,7 +27,7 @@ ShardingRule = Callable[[str, Cell], Sharding | jax.P]
 SlotRule = Callable[[str, Cell], Sharding | jax.P | None]
 
 
-_placed = weakref.WeakSet[Cell]()  # The cells that a rule has been asked about.
+_seen_by_a_rule = weakref.WeakSet[Cell]()
 
 
 def shard(tree: T, rule: ShardingRule, *, slots: SlotRule | None = None) -> T:
@@ -52,7 +52,7 @@ def shard(tree: T, rule: ShardingRule, *, slots: SlotRule | None = None) -> T:
 
 
 def beside(cell: Cell, value: ArrayLike) -> jax.Array:
-    """`value`, on the devices where a cell that goes with this one belongs."""
+    """Puts `value` on the cell's devices, sharded as an optimiser's slot for that cell would be."""
     array = jnp.asarray(value)
     if not refs.is_direct(ref_of(cell)):
         return array
@@ -60,7 +60,7 @@ def beside(cell: Cell, value: ArrayLike) -> jax.Array:
 
 
 def like(cell: Cell, value: jax.Array) -> jax.Array:
-    """`value` in the cell's explicit sharding, for slots that lie apart from their parameter."""
+    """`value` in the cell's explicit sharding, since a slot's may differ from its parameter's."""
     aval, given = type_of(cell), jax.typeof(value)
     if value.shape == aval.shape and tuple(given.sharding.spec) != tuple(aval.sharding.spec):
         value = jax.sharding.reshard(value, aval.sharding)
@@ -84,29 +84,28 @@ def plan(tree: PyTree, rule: ShardingRule, slots: SlotRule | None) -> dict[Cell,
     """The new sharding of every cell, checked. Nothing has moved yet."""
     sources, found = dict(_followers(tree)), cells(tree)
     refuse_rows(found, "shard", "")
-    metrics = {
-        path: found.pop(path) for path, cell in list(found.items()) if not traits(cell).saved
-    }
+    metrics = {path: cell for path, cell in found.items() if not traits(cell).saved}
+    found = {path: cell for path, cell in found.items() if path not in metrics}
     inside = set(found.values())
-    following = {cell for cell, source in sources.items() if source in inside or source in _placed}
-    places = {}
+    following = {cell for cell, s in sources.items() if s in inside or s in _seen_by_a_rule}
+    shardings = {}
     for path, cell in found.items():
         if cell in sources and not cell.ndim:
             continue
         answer = slots(path, cell) if slots and cell in sources else None
         if answer is not None or cell not in following:
-            places[cell] = _checked(rule(path, cell) if answer is None else answer, path, cell)
-    for cell in inside - places.keys() - following if places else ():
-        # A counter whose parameter has no place goes where the other slots go.
-        places[cell] = placement.everywhere(next(iter(places.values())))
-    places = _completed(places, sources, found.values())
-    return places | {cell: _near(cell, path, found, places) for path, cell in metrics.items()}
+            shardings[cell] = _checked(rule(path, cell) if answer is None else answer, path, cell)
+    for cell in inside - shardings.keys() - following if shardings else ():
+        # A counter whose parameter has no sharding goes where the other slots go.
+        shardings[cell] = placement.everywhere(next(iter(shardings.values())))
+    shardings = _completed(shardings, sources, found.values())
+    return shardings | {cell: _near(cell, path, found, shardings) for path, cell in metrics.items()}
 
 
 def _near(
-    metric: Cell, path: str, others: Mapping[str, Cell], places: Mapping[Cell, Sharding]
+    metric: Cell, path: str, others: Mapping[str, Cell], shardings: Mapping[Cell, Sharding]
 ) -> Sharding:
-    """Whole on the devices of the nearest cell, and split as that is along a stack's axes."""
+    """A metric takes the nearest cell's sharding along a stack's axes, and is else replicated."""
     if not others:
         mesh = jax.sharding.get_mesh()
         return metric.sharding if mesh.empty else jax.NamedSharding(mesh, jax.P())
@@ -119,31 +118,31 @@ def _near(
         return axes, _common_length(paths.parts_of(path), paths.parts_of(at))
 
     nearest = max(others, key=nearness)
-    place, stack_axes = places[others[nearest]], nearness(nearest)[0]
-    if stack_axes and isinstance(place, jax.NamedSharding):
-        return place.update(spec=jax.P(*place.spec[:stack_axes])).with_memory_kind("device")
-    return placement.everywhere(place)
+    sharding, stack_axes = shardings[others[nearest]], nearness(nearest)[0]
+    if stack_axes and isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=jax.P(*sharding.spec[:stack_axes])).with_memory_kind("device")
+    return placement.everywhere(sharding)
 
 
 def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
     return max(n for n in range(len(a) + 1) if a[:n] == b[:n])
 
 
-def default_shardings(tree: PyTree, places: Mapping[Cell, Sharding]) -> dict[Cell, Sharding]:
-    """`places`, but with followers beside their parameters, as they are when built eagerly."""
+def default_shardings(tree: PyTree, shardings: Mapping[Cell, Sharding]) -> dict[Cell, Sharding]:
+    """`shardings`, with slots and slow copies sharded like their parameters."""
     sources = dict(_followers(tree))
-    own = {cell: place for cell, place in places.items() if cell not in sources}
-    return _completed(own, sources, [*cells(tree).values(), *places])
+    own = {cell: sharding for cell, sharding in shardings.items() if cell not in sources}
+    return _completed(own, sources, [*cells(tree).values(), *shardings])
 
 
 def _completed(
-    places: dict[Cell, Sharding], sources: Mapping[Cell, Cell], wanted: Iterable[Cell]
+    shardings: dict[Cell, Sharding], sources: Mapping[Cell, Cell], wanted: Iterable[Cell]
 ) -> dict[Cell, Sharding]:
     def settle(cell: Cell) -> Sharding:
-        if cell not in places and cell in sources:
+        if cell not in shardings and cell in sources:
             source = sources[cell]
-            places[cell] = placement.following(settle(source), source.shape, cell.shape)
-        return places.get(cell) or cell.sharding
+            shardings[cell] = placement.following(settle(source), source.shape, cell.shape)
+        return shardings.get(cell) or cell.sharding
 
     return {cell: settle(cell) for cell in wanted}
 
@@ -178,9 +177,9 @@ def _checked(answer: object, path: str, cell: Cell) -> Sharding:
     return sharding
 
 
-def move(places: Mapping[Cell, Sharding]) -> None:
-    _placed.update(places)
-    moving = {cell: sharding for cell, sharding in places.items() if cell.sharding != sharding}
+def move(shardings: Mapping[Cell, Sharding]) -> None:
+    _seen_by_a_rule.update(shardings)
+    moving = {cell: sharding for cell, sharding in shardings.items() if cell.sharding != sharding}
     if not moving:
         return
     with refs.locked(ref_of(cell) for cell in moving), jax.set_mesh(None):

@@ -71,11 +71,11 @@ def write(tree: PyTree, values: PyTree) -> None:
     for cell, names in targets.items():
         offered = [name for name in names if name in given]
         direct = [name for name in offered if name not in views]
-        changed = direct or [name for name in offered if not shows(views[name], given[name])]
+        changed = direct or [name for name in offered if not is_value_of(views[name], given[name])]
         if changed:
             new[cell] = _agreed_value(cell, changed, given)
         if changed and not direct:
-            new[cell] = _unless_shown(cell, views[changed[0]], given[changed[0]], new[cell])
+            new[cell] = _unless_unchanged(cell, views[changed[0]], given[changed[0]], new[cell])
     put_all(new)
 
 
@@ -84,7 +84,7 @@ def put_all(values: Mapping[Cell, jax.Array]) -> None:
     wholes = {cell: value for cell, value in values.items() if not is_part(cell)}
     rows = {cell: value for cell, value in values.items() if cell not in wholes}
     with refs.locked(map(ref_of, values)):
-        for cell, value in rows.items():  # Only this can fail, so it runs nothing first.
+        for cell, value in rows.items():  # Only rows can fail, so check them before any write.
             jax.eval_shape(functools.partial(with_part, cell), type_of(source_of(cell)), value)
         refs.store_all(list(map(ref_of, wholes)), list(wholes.values()), is_loading=True)
         for cell, value in rows.items():
@@ -95,22 +95,19 @@ def put_all(values: Mapping[Cell, jax.Array]) -> None:
                 cell.set(value)
 
 
-def shows(view: View, value: Any) -> bool:
-    """Whether `value` is known to be what the view reads, which has lost the source's digits."""
+def is_value_of(view: View, value: Any) -> bool:
+    """Whether `value` equals a narrowed view, so that writing it would only round the source."""
     return _is_narrowed(view, value) and numerics.same_bits(value, view.get())
 
 
 def _is_narrowed(view: View, value: Any) -> bool:
     has_its_type = numerics.is_array(value) and type_text(value) == type_text(view)
-    return (
-        has_its_type
-        and view.dtype != source_of(view).dtype
-        and not pending.is_pending(ref_of(view))
-    )
+    is_narrower = view.dtype != source_of(view).dtype
+    return has_its_type and is_narrower and not pending.is_pending(ref_of(view))
 
 
-def _unless_shown(cell: Cell, view: View, given: Any, new: jax.Array) -> jax.Array:
-    """Under a trace, `shows` cannot know."""
+def _unless_unchanged(cell: Cell, view: View, given: Any, new: jax.Array) -> jax.Array:
+    """Makes the comparison of `is_value_of` part of the program, since a trace has no values."""
     if internals.is_eager() or not _is_narrowed(view, given):
         return new
     return jnp.where(jnp.array_equal(given, view.get(), equal_nan=True), cell.get(), new)
@@ -131,17 +128,14 @@ def _matched(
     targets, present = cell_paths(tree), dict(paths.leaves(tree))
     wanted = {name for names in targets.values() for name in names}
     # A list at a cell's path is that cell's value.
-    given = dict(
-        paths.leaves(values, lambda path, x: path in wanted and isinstance(x, list | tuple))
-    )
+    given = dict(paths.leaves(values, lambda at, x: at in wanted and isinstance(x, list | tuple)))
 
     def would_be_lost(path: str, value: object) -> bool:
-        old = present.get(path)
-        if isinstance(old, Cell) or (numerics.is_traced(value) and path in present):
+        if path not in present:
+            return True
+        if isinstance(old := present[path], Cell) or numerics.is_traced(value):
             return False
-        return path not in present or (
-            numerics.is_array(value) and not numerics.same_bits(value, old)
-        )
+        return numerics.is_array(value) and not numerics.same_bits(value, old)
 
     missing = [names[0] for names in targets.values() if given.keys().isdisjoint(names)]
     unexpected = [path for path, value in given.items() if would_be_lost(path, value)]
@@ -157,9 +151,8 @@ def _agreed_value(cell: Cell, names: Iterable[str], given: dict[str, object]) ->
     first, *others = names
     value = conform(cell, given[first])
     for name in others:
-        if given[name] is not given[first] and not numerics.same_bits(
-            value, conform(cell, given[name])
-        ):
+        other = given[name]
+        if other is not given[first] and not numerics.same_bits(value, conform(cell, other)):
             raise ValueError(
                 f"'{first}' and '{name}' are one tied cell, {describe(cell)}, but got different "
                 "values. Give it one value, or use two cells."

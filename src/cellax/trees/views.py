@@ -25,33 +25,29 @@ from cellax.trees.omissions import warn_of_hidden_cells
 
 
 class Narrowed(View):
-    """Read in the dtype of its one setting. A slow copy keeps more digits than it shows."""
+    """Read in the dtype that is its one setting, as a slow copy of a 16-bit weight is."""
 
     @property
     def dtype(self) -> DType:
         return self._settings[0]
 
-    def _shown(self, value: jax.Array) -> jax.Array:
+    def _from_source(self, value: jax.Array) -> jax.Array:
         return value.astype(self.dtype)
 
 
 class Viewed(Narrowed):
     """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
 
-    def _shown(self, value: jax.Array) -> jax.Array:
-        return super()._shown(jax.lax.stop_gradient(value) if self._settings[1] else value)
+    def _from_source(self, value: jax.Array) -> jax.Array:
+        return super()._from_source(jax.lax.stop_gradient(value) if self._settings[1] else value)
 
     def set(self, value: object, idx: Index = ...) -> NoReturn:
-        self._refuse_to_write()
-
-    def addupdate(self, value: object, idx: Index = ...) -> NoReturn:
-        self._refuse_to_write()
-
-    def _refuse_to_write(self) -> NoReturn:
         raise TypeError(
             f"Cannot write to {self._describe()} through cx.view, which only reads it. Write to "
             "the model that the view was made of."
         )
+
+    addupdate = set
 
 
 def stops_gradient(cell: Cell) -> bool:

@@ -32,21 +32,17 @@ def wrap(pytree: PyTree, *, trainable: Callable[[str], bool] | None = None) -> P
         return cell
 
     wrapped = rebuild(pytree, to_cell)
-    _mark_stacked_cells(wrapped)
+    _set_stack_depths_in(wrapped)
     return wrapped
 
 
-def _mark_stacked_cells(tree: PyTree) -> None:
+def _set_stack_depths_in(tree: PyTree) -> None:
     """Tells cells made from the arrays of a snapshot which of their axes are a stack's."""
     stacks = [(path, node) for path, node, _ in paths.walk(tree) if isinstance(node, Stack)]
-    members = [
-        (len(paths.parts_of(at)), at, set(map(id, node._per_member()))) for at, node in stacks
-    ]
+    members = [(paths.parts_of(at), set(map(id, node._per_member()))) for at, node in stacks]
     for cell, (path, *_) in cell_paths(tree).items() if stacks else ():
-        depths = [
-            len(paths.parts_of(path)) - length
-            for length, at, ids in members
-            if id(cell) in ids and paths.parts_of(path)[:length] == paths.parts_of(at)
-        ]
+        parts = paths.parts_of(path)
+        around = [at for at, ids in members if id(cell) in ids and parts[: len(at)] == at]
+        depths = [len(parts) - len(at) for at in around]
         if not stack_depths(cell, path):
             set_stack_depths(cell, tuple(depths))

@@ -20,19 +20,16 @@ Columns = dict[Cell, list[Cell]]
 
 
 def without_rows(members: list[PyTree]) -> list[PyTree]:
-    """Members that are rows of another stack, as copies. Rows that all of them have are shared."""
+    """Copies any rows of another stack into plain cells, except those that all members share."""
     found = [{c for c in cell_paths(member) if is_part(c)} for member in members]
     shared = set.intersection(*found) if len(found) > 1 else set()
-    return [
-        substitute(member, {id(c): cell_like(c, c.get()) for c in rows - shared})
-        if rows
-        else member
-        for member, rows in zip(members, found, strict=True)
-    ]
+    copies = ({id(c): cell_like(c, c.get()) for c in rows - shared} for rows in found)
+    triples = zip(members, found, copies, strict=True)
+    return [substitute(member, new) if rows else member for member, rows, new in triples]
 
 
 def columns_of(members: list[PyTree]) -> Columns:
-    """For each cell of the first member, the cell in its place in every member."""
+    """For each cell of the first member, the matching cell of every member."""
     first = members[0]
     columns = {cell: [cell] for _, cell in reachable_cells(first)}
     for number, member in enumerate(members[1:], start=1):
@@ -52,17 +49,14 @@ def columns_of(members: list[PyTree]) -> Columns:
 
 
 def traced_arrays(members: list[PyTree]) -> dict[int, Cell | jax.Array]:
-    """Under a trace there is no telling whether plain arrays are equal, so each keeps its own."""
+    """Stacks the members' traced arrays too, since we cannot tell whether they are equal."""
     found = [[x for _, x in reachable(member) if numerics.is_traced(x)] for member in members]
-    return {
-        id(column[0]): jnp.stack(column)
-        for column in zip(*found, strict=True)
-        if column[0] is not column[-1]
-    }
+    columns = zip(*found, strict=True)
+    return {id(column[0]): jnp.stack(column) for column in columns if column[0] is not column[-1]}
 
 
 def sample_member(factory: Callable[[], PyTree]) -> PyTree:
-    """A member to take shapes from, made without a trace of it in any other cell."""
+    """A member to take shapes from, for an empty stack. The factory's writes are undone."""
 
     def make_and_drop(*_: object) -> None:
         factory()

@@ -41,10 +41,10 @@ class Rows(View):
     def is_one_row(self) -> bool:
         return self.ndim < self._source.ndim
 
-    def _shown(self, value: jax.Array) -> jax.Array:
+    def _from_source(self, value: jax.Array) -> jax.Array:
         return value[self._index]
 
-    def _put(self, whole: jax.Array, rows: jax.Array, use: refs.Use) -> jax.Array:
+    def _into_source(self, whole: jax.Array, rows: jax.Array, use: refs.Use) -> jax.Array:
         merge, (choice,) = traits(self).merge, self._settings
         self._check_write(whole, replaces=not (merge.accumulates and use == refs.Use.ADD))
         if _repeats(choice) or (numerics.is_traced(choice) and choice.ndim):
@@ -54,9 +54,9 @@ class Rows(View):
     def get(self, idx: Index = ...) -> jax.Array:
         indexing.check_bounds(idx, self.shape, self._live_ref())
         # A weight's row is read whole, which lets its gradient stay as small as the row.
-        return (
-            self._read(...)[idx] if idx is not ... and traits(self).is_weight else self._read(idx)
-        )
+        if idx is not ... and traits(self).is_weight:
+            return self._read(...)[idx]
+        return self._read(idx)
 
     def _read(self, idx: Index) -> jax.Array:
         if not self._extends(idx):
@@ -171,7 +171,7 @@ def shape_of(choice: Choice) -> tuple[int, ...]:
 
 
 def _refuse_a_row_for_each_member(name: str, index: jax.Array, whole: jax.Array) -> None:
-    """A map would average each member's write with the old row, as all the others leave it."""
+    """Raises if `index` is mapped: a mean would mix each write with the others' unchanged rows."""
     error = refs.SharedWriteError(
         f'{name} has merge="mean", and the members of a map write to rows of it that differ. Map '
         "over the rows themselves, as in cx.vmap(fn)(stack[ids]), or use scan."

@@ -12,21 +12,11 @@ from cellax.base import numerics
 from cellax.base.messages import refuse, shown
 from cellax.base.types import Index, PyTree
 from cellax.base.warning import warn
-from cellax.core import scope
+from cellax.core import protocol, scope
 from cellax.core.cell import Cell
 from cellax.core.nodes import branches
 from cellax.core.opaque import Composite, Opaque, is_opaque, stood_for
-from cellax.core.protocol import (
-    cell_like,
-    conform,
-    describe,
-    invalidate,
-    ref_of,
-    set_stack_depths,
-    source_of,
-    stack_depths,
-    traits,
-)
+from cellax.core.protocol import cell_like, describe, source_of, stack_depths, traits
 from cellax.core.scope import serials
 from cellax.private_jax import internals
 from cellax.trees import paths
@@ -34,13 +24,8 @@ from cellax.trees.ancestors import record_copy
 from cellax.trees.copying import substitute
 from cellax.trees.module import Module
 from cellax.trees.paths import cell_paths, cells
-from cellax.trees.stack.columns import (
-    Columns,
-    columns_of,
-    sample_member,
-    traced_arrays,
-    without_rows,
-)
+from cellax.trees.stack import columns as stacking
+from cellax.trees.stack.columns import Columns
 from cellax.trees.stack.rows import Choice, Rows, as_index, choice_of, shape_of
 from cellax.trees.values import put_all
 
@@ -48,9 +33,7 @@ _MERGED = (
     "was merged into a Stack, and a closure or outside variable still holds it. "
     "Reach it through the member that scan or a map hands you"
 )
-
-
-_MOST_CHOICES_KEPT = 64
+_MOST_CHOICES_KEPT = 64  # How many slices and lists of rows are cached, beyond the single rows.
 
 
 class Stack(Module):
@@ -81,14 +64,13 @@ class Stack(Module):
             )
         check_callback("factory", factory, "", "member")
         first_serial = next(serials)
-        members = [factory() for _ in range(count)] or [sample_member(factory)]
+        members = [factory() for _ in range(count)] or [stacking.sample_member(factory)]
         if members[0] is None:
             warn("factory returns None, so the Stack holds nothing. Let it return one member.")
-        columns = columns_of(members)
+        columns = stacking.columns_of(members)
         for first, column in list(columns.items()):
             old = [cell for cell in column if traits(cell).serial < first_serial]
-            is_shared = column[1] is first if count > 1 else bool(old)
-            if is_shared:
+            if _is_shared(column, first_serial):
                 del columns[first]
             elif old:
                 raise ValueError(
@@ -106,15 +88,11 @@ class Stack(Module):
         check_iterable("members", members, "a list of modules")
         if isinstance(members, Mapping):
             refuse("members", members, "a list of modules, such as list(members.values())")
-        members = without_rows(list(members))
+        members = stacking.without_rows(list(members))
         if not members:
             raise ValueError("Stack.of needs a member to tell shapes from. Use Stack(factory, 0).")
         check_instance("members[0]", members[0])
-        columns = {
-            first: column
-            for first, column in columns_of(members).items()
-            if len(column) == 1 or column[1] is not first
-        }
+        columns = _own_columns(members, first_serial=0)
         stack = Composite.__new__(cls)
         stack._hold(members, columns, len(members), {}, consume=False)  # type: ignore[attr-defined]
         stack.__setstate__(stack.__getstate__())
@@ -129,7 +107,7 @@ class Stack(Module):
         *,
         consume: bool,
     ) -> None:
-        """Stacks the columns, but for those that `reused` has, by the id of their first cell."""
+        """Stacks each column, unless `reused` has a stacked cell under the id of its first cell."""
         first = members[0]
         for path, leaf in paths.leaves(first):
             if isinstance(leaf, Rows) and source_of(leaf) in columns:
@@ -139,19 +117,19 @@ class Stack(Module):
                 )
         # A member that cannot be copied must fail before any cell ends.
         substitute(first, dict.fromkeys(map(id, columns), jnp.zeros(())))
-        stacked, listed = traced_arrays(members), cell_paths(first)
+        stacked, listed = stacking.traced_arrays(members), cell_paths(first)
         for cell, column in columns.items():
             path = next(iter(listed.get(cell, ())), "")
             depths = (len(paths.parts_of(path)), *stack_depths(cell, path))
             if (whole := reused.get(id(cell))) is not None:
-                set_stack_depths(whole, depths, only_at=path)
+                protocol.set_stack_depths(whole, depths, only_at=path)
             else:
                 value = jnp.stack([member_cell.get() for member_cell in column])
                 whole = cell_like(cell, value if count else value[:0])
-                set_stack_depths(whole, depths)
+                protocol.set_stack_depths(whole, depths)
             stacked[id(cell)] = whole
             for member_cell in column if consume else ():
-                invalidate(member_cell, _MERGED)
+                protocol.invalidate(member_cell, _MERGED)
         self._tree = substitute(first, stacked)
         self._stacked, self._count = tuple(stacked.values()), count
 
@@ -165,11 +143,7 @@ class Stack(Module):
             change(substitute(self._tree, dict(zip(map(id, wholes), row, strict=True))))
             for row in rows
         ]
-        columns = {
-            first: column
-            for first, column in columns_of(members).items()
-            if (column[1] is not first if self._count > 1 else traits(first).serial > first_serial)
-        }
+        columns = _own_columns(members, first_serial)
         reused = {
             id(column[0]): whole
             for whole, *column in zip(wholes, *rows, strict=True)
@@ -181,9 +155,8 @@ class Stack(Module):
         twin.__setstate__(twin.__getstate__())
         # As in a list, what `change` writes to a member's cell lands in the original.
         for whole, *column in zip(wholes, *rows, strict=True):
-            if isinstance(whole, Cell) and any(
-                _was_written(whole, i, c) for i, c in enumerate(column)
-            ):
+            is_written = (_was_written(whole, i, cell) for i, cell in enumerate(column))
+            if isinstance(whole, Cell) and any(is_written):
                 whole.set(jnp.stack([cell.get() for cell in column]))
         return twin
 
@@ -241,9 +214,8 @@ class Stack(Module):
 
     def _rows(self, choice: Choice) -> PyTree:
         rows = {id(part): _rows_of(part, choice) for part in self._per_member()}
-        member = substitute(
-            self._tree, rows, rows="traced" if numerics.is_traced(choice) else choice
-        )
+        which = "traced" if numerics.is_traced(choice) else choice
+        member = substitute(self._tree, rows, rows=which)
         if not shape_of(choice):
             return member
         twin = Composite.__new__(type(self))
@@ -268,11 +240,23 @@ class Stack(Module):
             if source_of(cell) in stacked and not is_the_rows_own:
                 # In a snapshot, a view may have lost digits that the cell's own path has.
                 value = given[min(names, key=views.__contains__)]
-                new[cell] = conform(cell, value.get() if isinstance(value, Cell) else value)
+                new[cell] = protocol.conform(
+                    cell, value.get() if isinstance(value, Cell) else value
+                )
         put_all(new)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(self._count))
+
+
+def _is_shared(column: list[Cell], first_serial: int) -> bool:
+    """Whether all members have one cell. For a single member: whether the cell is older than it."""
+    return column[1] is column[0] if len(column) > 1 else traits(column[0]).serial < first_serial
+
+
+def _own_columns(members: list[PyTree], first_serial: int) -> Columns:
+    found = stacking.columns_of(members).items()
+    return {first: column for first, column in found if not _is_shared(column, first_serial)}
 
 
 def _rows_of(part: Cell | jax.Array, choice: Choice) -> Cell | jax.Array:
@@ -302,8 +286,8 @@ def unwrap(tree: Opaque) -> Mapped:
 def _was_written(whole: Cell, index: int, row: Cell) -> bool:
     if internals.is_eager():
         return not numerics.same_bits(row.get(), whole[index])
-    # Only within a transform of ours do we know. Elsewhere it is safe to write back.
-    return scope.current.scope is None or id(ref_of(row)) in scope.current.scope.written
+    # Only our own transforms record writes. Under JAX's, assume one: writing back is harmless.
+    return scope.current.scope is None or id(protocol.ref_of(row)) in scope.current.scope.written
 
 
 def _row(part: Cell | jax.Array, index: int) -> Cell | jax.Array:
