@@ -3,7 +3,6 @@
 Between operations, a value has a leading axis for each axis of the mesh.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from cellax.private_jax import internals
+from cellax.program.rules import Function
 from cellax.runtime.cache import RecentCache
 
 _recent = RecentCache[Callable[..., Any]](512)
@@ -29,9 +29,7 @@ class Devices:
     def leave(self, spec: jax.P, arrays: Sequence[Any]) -> list[jax.Array]:
         return self._mapped(("leave", spec), self._without_lead, self._each, spec)(*arrays)
 
-    def run(
-        self, eqn: JaxprEqn, fn: Callable[[Sequence[Any]], Sequence[Any]], arrays: Sequence[Any]
-    ) -> list[jax.Array]:
+    def run(self, eqn: JaxprEqn, fn: Function, arrays: Sequence[Any]) -> list[jax.Array]:
         """`fn` is what the equation does on one device."""
         if internals.primitive_name(eqn) == "pvary":  # Every value is typed as varying already.
             return list(arrays)
@@ -40,11 +38,11 @@ class Devices:
             hash(key)
         except TypeError:
             key = id(eqn)  # `fn` keeps it alive.
-        body = functools.partial(self._on_one, fn)
-        return self._mapped(key, body, self._each, self._each, self._check_vma)(*arrays)
 
-    def _on_one(self, fn: Callable[[Sequence[Any]], Sequence[Any]], *arrays: Any) -> list[Any]:
-        return self._with_lead(*fn(self._without_lead(*arrays)))
+        def body(*arrays: Any) -> list[Any]:
+            return self._with_lead(*fn(self._without_lead(*arrays)))
+
+        return self._mapped(key, body, self._each, self._each, self._check_vma)(*arrays)
 
     def _with_lead(self, *arrays: Any) -> list[Any]:
         return [jax.lax.expand_dims(x, range(len(self.axes))) for x in arrays]
@@ -53,12 +51,7 @@ class Devices:
         return [jax.lax.squeeze(x, range(len(self.axes))) for x in arrays]
 
     def _mapped(
-        self,
-        key: Hashable,
-        body: Callable[..., Any],
-        given: jax.P,
-        returned: jax.P,
-        check: bool = False,
+        self, key: Hashable, body: Any, given: jax.P, returned: jax.P, check: bool = False
     ) -> Callable[..., Any]:
         key = key, self._mesh, self._each, check
         if (compiled := _recent.find(key)) is None:

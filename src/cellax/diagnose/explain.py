@@ -15,11 +15,12 @@ from cellax.base.numerics import is_array
 from cellax.base.types import Args, Kwargs
 from cellax.core import refs
 from cellax.core.protocol import cell_of, describe, traits
-from cellax.diagnose.explanation import Explanation, of_check, of_nothing, of_origin
+from cellax.diagnose.entries import bad_entries, is_float
+from cellax.diagnose.explanation import Explanation, of_check, of_fault, of_nothing
 from cellax.diagnose.interpreter import Interpreter
 from cellax.diagnose.replay import Replay, along_names, drawn_from, old_key_annotations
 from cellax.diagnose.sites import Site
-from cellax.diagnose.values import Origin, Value, bad_entries, foremost, given, is_float
+from cellax.diagnose.tracking import Fault, Value, given, root_cause
 from cellax.private_jax import internals
 from cellax.program.annotations import Checked, OldKey
 from cellax.program.primitives import all_equations
@@ -68,7 +69,7 @@ def explain_again(
 
 class _Refusal(NamedTuple):
     names: tuple[str, ...]
-    origin: Origin | None
+    fault: Fault | None
     consequence: str
     site: Site
 
@@ -83,7 +84,7 @@ class _Run:
         self._names = {id(leaf): name for name, leaf in reversed(leaves.items())}
         self._replay, self._restored = replay, set[range]()
         self._refusals: list[_Refusal] = []
-        self._interpreter = Interpreter(self._on_mark)
+        self._interpreter = Interpreter(self._visit)
 
     def explanation(self) -> Explanation | None:
         program = self.program
@@ -94,97 +95,98 @@ class _Run:
         ]
         types = [jax.typeof(value.array) for value in state], [jax.typeof(x.array) for x in arrays]
         pure = jax.make_jaxpr(program.__call__)(*types)
-        marks = [x for eqn in all_equations(pure.jaxpr) for x in annotations_of(eqn)]
-        if not any(isinstance(mark, OldKey) and self._is_replayed(mark) for mark in marks):
+        annotations = (x for eqn in all_equations(pure.jaxpr) for x in annotations_of(eqn))
+        if not any(isinstance(x, OldKey) and self._is_replayed(x) for x in annotations):
             self._restore_all_keys(state)
         results = self._interpreter.run(pure, [*state, *arrays], None)
         self._interpreter.passes.reach_result(results)
         outputs, new = results[: len(program.output_types)], results[len(program.output_types) :]
 
         for refusal in sorted(self._refusals, key=lambda refusal: not self._is_replayed(refusal)):
-            if refusal.origin is None:
+            if refusal.fault is None:
                 return of_check(refusal.site)
-            return self._worded(refusal.origin, refusal.consequence, outputs)
-        for origin, spoiled in self._spoiled(state, outputs, new):
-            if origin is not None:
-                return self._worded(origin, f"It reaches {spoiled}.", outputs)
+            return self._in_words(refusal.fault, refusal.consequence, outputs)
+        for fault, name in self._non_finite(state, outputs, new):
+            if fault is not None:
+                return self._in_words(fault, f"It reaches {name}.", outputs)
         return None
 
-    def _spoiled(
+    def _non_finite(
         self, state: list[Value], outputs: list[Value], new: list[Value]
-    ) -> Iterator[tuple[Origin | None, str]]:
+    ) -> Iterator[tuple[Fault | None, str]]:
         for path, value in zip(self.program.outputs.array_paths(), outputs, strict=True):
-            yield foremost(value.blame.origins), f"the result{path} of {self.program.name}"
+            yield root_cause(value.blame.faults), f"the result{path} of {self.program.name}"
         for i, value in zip(self.program.written, new, strict=True):
             cell = cell_of(ref := self.program.refs[i])
-            if value.blame.origins and (cell is None or traits(cell).checked):
+            if value.blame.faults and (cell is None or traits(cell).checked):
                 was_finite = ~bad_entries(state[i].array)
-                found = (o for o in value.blame.origins if (value.entries_of(o) & was_finite).any())
+                found = (f for f in value.blame.faults if (value.entries_of(f) & was_finite).any())
                 name = " at ".join(filter(None, [describe(ref), self._paths.get(cell)]))
-                yield foremost(found), name
+                yield root_cause(found), name
 
-    def _worded(self, found: Origin, consequence: str, outputs: list[Value]) -> Explanation:
-        origin = found.cause or found
-        is_backward = self._interpreter.passes.is_backward(origin)
+    def _in_words(self, found: Fault, consequence: str, outputs: list[Value]) -> Explanation:
+        fault = found.cause or found
+        is_backward = self._interpreter.passes.is_backward(fault)
         floats = [value for value in outputs if is_float(value.array)]
-        is_hidden = origin.was_masked and not all(value.blame.origins for value in floats)
-        is_derived = not is_backward and origin.site is not None and origin.site.is_linearized
-        hints = [_MASKED] if is_hidden and is_derived and not origin.is_input else []
-        return of_origin(found, is_backward, self._paths, *hints, consequence)
+        is_hidden = fault.was_masked and not all(value.blame.faults for value in floats)
+        is_derived = not is_backward and fault.site is not None and fault.site.is_linearized
+        hints = [_MASKED] if is_hidden and is_derived and not fault.is_input else []
+        return of_fault(found, is_backward, self._paths, *hints, consequence)
 
     def _is_replayed(self, call: OldKey | _Refusal) -> bool:
         """Whether this may be the atomic call that gave the verdict."""
-        return self._replay is not None and _unplaced(call.names) == _unplaced(self._replay.names)
+        replay = self._replay
+        return replay is not None and _without_paths(call.names) == _without_paths(replay.names)
 
-    def _on_mark(self, mark: Checked | OldKey, operands: list[Value], site: Site) -> None:
-        if isinstance(mark, OldKey):
-            if self._is_replayed(mark):
-                self._restore(mark, operands[0])
+    def _visit(self, annotation: Checked | OldKey, operands: list[Value], site: Site) -> None:
+        if isinstance(annotation, OldKey):
+            if self._is_replayed(annotation):
+                self._restore(annotation, operands[0])
         elif not np.all(operands[0].array):
-            self._refusals.append(_refusal(mark, operands, site))
+            self._refusals.append(_refusal(annotation, operands, site))
 
-    def _restore(self, mark: OldKey, key: Value) -> None:
-        """Only at first: in a loop, the later keys follow from that one."""
-        if self._replay is not None and mark.place not in self._restored:
-            old = self._replay.key_for(mark, key.array)
+    def _restore(self, annotation: OldKey, key: Value) -> None:
+        """Puts an old key back, once: in a loop, the later keys follow from the first."""
+        if self._replay is not None and annotation.place not in self._restored:
+            old = self._replay.key_for(annotation, key.array)
             if old is not None:
                 key.array = old
-                self._restored.add(mark.place)
+                self._restored.add(annotation.place)
 
     def _restore_all_keys(self, state: list[Value]) -> None:
-        """For a function without the atomic call, such as the one inside it."""
+        """Puts the old keys back at the start, if `fn` is the function inside the atomic call."""
         keys = [state[i] for i in drawn_from(self.program)]
         if self._replay is None or self._replay.bits is None or not keys:
             return
-        marks = old_key_annotations([key.array for key in keys], ())
-        if marks[0].total != self._replay.bits.size:
+        annotations = old_key_annotations([key.array for key in keys], ())
+        if annotations[0].total != self._replay.bits.size:
             raise ValueError(
                 f"{self.program.name} draws from other keys than the call that gave this verdict. "
                 "Pass the function of that call, or use cx.explain."
             )
         self._replay = self._replay._replace(bits=self._replay.bits.ravel())
-        for mark, key in zip(marks, keys, strict=True):
-            self._restore(mark, key)
+        for annotation, key in zip(annotations, keys, strict=True):
+            self._restore(annotation, key)
 
 
-def _refusal(mark: Checked, operands: list[Value], site: Site) -> _Refusal:
-    ok, spoiled, where, *new = operands
-    flags = along_names(spoiled.array, where.array)
-    for i, (name, value) in enumerate(zip(mark.names, new, strict=True)):
+def _refusal(annotation: Checked, operands: list[Value], site: Site) -> _Refusal:
+    ok, non_finite, where, *new = operands
+    flags = along_names(non_finite.array, where.array)
+    for i, (name, value) in enumerate(zip(annotation.names, new, strict=True)):
         if flags[..., i].any():
             # What the cell held before is no reason to refuse, unless it has spread.
-            others = (o for o in value.blame.origins if not _is_held_by(o.cause or o, name))
-            origin = foremost(others) or foremost(value.blame.origins)
-            return _Refusal(mark.names, origin, f"It would spoil {name}.", site)
-    return _Refusal(mark.names, ok.doubt, "It fails the check of an atomic call.", site)
+            others = (f for f in value.blame.faults if not _is_held_by(f.cause or f, name))
+            fault = root_cause(others) or root_cause(value.blame.faults)
+            return _Refusal(annotation.names, fault, f"It would make {name} non-finite.", site)
+    return _Refusal(annotation.names, ok.tested, "It fails the check of an atomic call.", site)
 
 
-def _is_held_by(origin: Origin, name: str) -> bool:
-    return origin.operation == "cell" and name.startswith(describe(origin.holder))  # type: ignore[arg-type]
+def _is_held_by(fault: Fault, name: str) -> bool:
+    return fault.operation == "cell" and name.startswith(describe(fault.holder))  # type: ignore[arg-type]
 
 
-def _unplaced(names: tuple[str, ...]) -> list[str]:
-    """Without the paths, which depend on the caller."""
+def _without_paths(names: tuple[str, ...]) -> list[str]:
+    """A cell's path depends on the caller, so it is left out when names are compared."""
     return [name.partition(") at ")[0].removesuffix(")") for name in names]
 
 
@@ -193,7 +195,7 @@ def _is_input(leaf: object) -> bool:
 
 
 def _value_of(ref: jax.Ref) -> jax.Array:
-    """Not a copy, where that can be helped: the cells may fill most of the memory."""
+    """The ref's own array if possible, since there may be no memory for a copy of every cell."""
     is_plain = refs.is_direct(ref) and not refs.is_on_host(ref)
     return _addressable(refs.held(ref) if is_plain else refs.load(ref))
 

@@ -7,7 +7,7 @@ from cellax.core.cell import Cell
 from cellax.core.protocol import cell_of, describe, stack_depths
 from cellax.diagnose.blaming import text_of
 from cellax.diagnose.sites import Site
-from cellax.diagnose.values import Origin
+from cellax.diagnose.tracking import Fault
 from cellax.program.annotations import Loop
 from cellax.trees.paths import member_path
 
@@ -40,31 +40,32 @@ class Explanation:
         return self._text
 
 
-def of_origin(
-    found: Origin, is_backward: bool, paths: Mapping[Cell | None, str], *last_lines: str
+def of_fault(
+    found: Fault, is_backward: bool, paths: Mapping[Cell | None, str], *last_lines: str
 ) -> Explanation:
     """`is_backward` is for the cause of `found`, if it has one."""
-    origin = found.cause or found
-    site, value = origin.site, text_of(origin.value) if not origin.is_nan else "NaN"
-    if origin.is_input:
-        path, name = _input(origin, paths)
-        lines = [f"{value} in {name}{_at(origin)}, from the start."]
-        lines += [f"It is first used{_where(site, origin.rows)}."] if site else []
+    fault = found.cause or found
+    site, value = fault.site, text_of(fault.value) if not fault.is_nan else "NaN"
+    if fault.is_input:
+        path, name = _input(fault, paths)
+        lines = [f"{value} in {name}{_at(fault)}, from the start."]
+        lines += [f"It is first used{_where(site, fault.rows)}."] if site else []
     else:
-        path = site.place.path(origin.rows) if site else ""
-        phase = "backward" if is_backward else _phase(site)
-        lines = [f"{value} from {origin.operation}{_where(site, origin.rows)} ({phase}): "]
-        lines = [lines[0] + _call(origin), *_surroundings(origin)]
+        path = site.call_stack.path(fault.rows) if site else ""
+        cls = site and site.call_stack.cls
+        phase = "backward" if is_backward else getattr(cls, "_cx_phase", "forward")
+        heading = f"{value} from {fault.operation}{_where(site, fault.rows)} ({phase})"
+        lines = [f"{heading}: {_call(fault)}", *_surroundings(fault)]
     if found.cause:
         turned = f"{found.operation}{_where(found.site, found.rows)}"
         lines.append(f"It turns into NaN in {turned}: {_call(found)}")
     text = "\n".join([*lines, *last_lines])
-    return Explanation(text, origin.operation, _source(site), path, is_backward)
+    return Explanation(text, fault.operation, _source(site), path, is_backward)
 
 
 def of_check(site: Site) -> Explanation:
     text = f"The check of an atomic call{_where(site, {})} refused it, on finite values."
-    return Explanation(text, "check", _source(site), site.place.path({}))
+    return Explanation(text, "check", _source(site), site.call_stack.path({}))
 
 
 def of_nothing(name: str) -> Explanation:
@@ -75,17 +76,17 @@ def of_nothing(name: str) -> Explanation:
     )
 
 
-def _input(origin: Origin, paths: Mapping[Cell | None, str]) -> tuple[str, str]:
+def _input(fault: Fault, paths: Mapping[Cell | None, str]) -> tuple[str, str]:
     """Its path, and what to call it."""
-    if isinstance(origin.holder, str):
-        return origin.holder, f"the argument {origin.holder}"
-    if origin.holder is None:
-        path = origin.site.place.path(origin.rows) if origin.site else ""
-        return path, "an array that the function closes over" if origin.entry else "a constant"
-    cell, name = cell_of(origin.holder), describe(origin.holder)  # type: ignore[arg-type]
+    if isinstance(fault.holder, str):
+        return fault.holder, f"the argument {fault.holder}"
+    if fault.holder is None:
+        path = fault.site.call_stack.path(fault.rows) if fault.site else ""
+        return path, "an array that the function closes over" if fault.entry else "a constant"
+    cell, name = cell_of(fault.holder), describe(fault.holder)  # type: ignore[arg-type]
     if cell is None or cell not in paths:
         return "", f"the cell {name}"
-    path = member_path(cell, paths[cell], origin.entry[: len(stack_depths(cell, paths[cell]))])
+    path = member_path(cell, paths[cell], fault.entry[: len(stack_depths(cell, paths[cell]))])
     return path, f"the cell {path}, a {name},"
 
 
@@ -93,33 +94,30 @@ def _source(site: Site | None) -> str | None:
     return str(site.frames[0]) if site and site.frames[0] else None
 
 
-def _phase(site: Site | None) -> str:
-    return getattr(site and site.place.cls, "_cx_phase", "forward")
-
-
 def _where(site: Site | None, rows: Mapping[object, int]) -> str:
-    module = site and site.place.cls and (site.place.path(rows) or site.place.cls.__name__)
+    stack = site and site.call_stack
+    module = stack and stack.cls and (stack.path(rows) or stack.cls.__name__)
     parts = [f" at {_source(site)}" if _source(site) else "", f" in {module}" if module else ""]
     return ",".join(filter(None, parts))
 
 
-def _at(origin: Origin) -> str:
-    return f" at {list(origin.entry)}" if origin.entry else ""
+def _at(fault: Fault) -> str:
+    return f" at {list(fault.entry)}" if fault.entry else ""
 
 
-def _call(origin: Origin) -> str:
-    power = origin.site.eqn.params.get("y") if origin.site else None  # That of `integer_pow`.
-    operands = origin.operands if power is None else f"{origin.operands}, {power}"
-    return f"{origin.operation}({operands}){_at(origin)}."
+def _call(fault: Fault) -> str:
+    power = fault.site.eqn.params.get("y") if fault.site else None  # That of `integer_pow`.
+    operands = fault.operands if power is None else f"{fault.operands}, {power}"
+    return f"{fault.operation}({operands}){_at(fault)}."
 
 
-def _surroundings(origin: Origin) -> Iterator[str]:
-    rounds = [f"in {x.wording.format(i)}" for x, i in origin.rows.items() if isinstance(x, Loop)]
-    if origin.device:
-        rounds.append(f"on device {list(origin.device)} of a shard_map")
-    if origin.site and (library := origin.site.frames[1]):
-        rounds.append(f"inside {library.library}:{library.line}")
-    if rounds:
-        yield f"That is {', '.join(rounds)}."
-    if origin.operation in _HINTS:
-        yield _HINTS[origin.operation]
+def _surroundings(fault: Fault) -> Iterator[str]:
+    where = [f"in {x.wording.format(i)}" for x, i in fault.rows.items() if isinstance(x, Loop)]
+    if fault.device:
+        where.append(f"on device {list(fault.device)} of a shard_map")
+    if fault.site and (library := fault.site.frames[1]):
+        where.append(f"inside {library.library}:{library.line}")
+    if where:
+        yield f"That is {', '.join(where)}."
+    if fault.operation in _HINTS:
+        yield _HINTS[fault.operation]

@@ -1,7 +1,7 @@
 """Runs a pure program one operation at a time, through all its loops, branches and calls."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,31 +10,32 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from cellax.base.annotate import annotations_of
-from cellax.diagnose.blaming import Function, Operation
+from cellax.diagnose.blaming import Known, Operation, padded
 from cellax.diagnose.devices import Devices
 from cellax.diagnose.passes import Passes
 from cellax.diagnose.sites import Site
-from cellax.diagnose.stacking import Column, row_of
-from cellax.diagnose.values import Origin, Value, given
+from cellax.diagnose.stacking import StackedOutput, row_of
+from cellax.diagnose.tracking import Value, given
 from cellax.private_jax import internals
 from cellax.program.annotations import Checked, OldKey, Tangents
 from cellax.program.evaluate import evaluate
 from cellax.program.primitives import AnyJaxpr, Role, all_equations, inner_programs, lookup, opened
+from cellax.program.rules import Function
 
-Values = list[Value]
+ValueList = list[Value]
 _DEBUG_CALLBACKS = ("debug_callback", "debug_print")
 
 
 class Interpreter:
-    """`on_mark` hears of each verdict and old key, with the operands, which it may change."""
+    """Calls `on_annotation` for each verdict and old key, with operands that it may change."""
 
-    def __init__(self, on_mark: Callable[[Checked | OldKey, Values, Site], None]) -> None:
-        self.passes, self._on_mark = Passes(), on_mark
-        self._known: dict[Hashable, Origin] = {}
+    def __init__(self, on_annotation: Callable[[Checked | OldKey, ValueList, Site], None]) -> None:
+        self.passes, self._on_annotation = Passes(), on_annotation
+        self._known: Known = {}
         self._devices: Devices | None = None
 
-    def run(self, program: AnyJaxpr, inputs: Values, outer: Site | None) -> Values:
-        def hook(eqn: JaxprEqn, operands: Sequence[Value]) -> Values:
+    def run(self, program: AnyJaxpr, inputs: ValueList, outer: Site | None) -> ValueList:
+        def hook(eqn: JaxprEqn, operands: Sequence[Value]) -> ValueList:
             return self._equation(Site(outer, eqn), list(operands))
 
         return list(evaluate(program, inputs, hook, self._constant))
@@ -49,13 +50,13 @@ class Interpreter:
             (value.array,) = self._devices.enter(jax.P(), [array])
         return value
 
-    def _equation(self, site: Site, operands: Values) -> Values:
+    def _equation(self, site: Site, operands: ValueList) -> ValueList:
         eqn, name, primitive = site.eqn, site.operation, lookup(site.eqn)
         if name in ("optimization_barrier", "random_unwrap"):
-            self._note(site, operands)
+            self._read_annotations(site, operands)
         if name == "optimization_barrier":
-            is_mark = any(isinstance(x, Checked | Tangents) for x in annotations_of(eqn))
-            return [Value(x.array) for x in operands] if is_mark else operands
+            is_ours = any(isinstance(x, Checked | Tangents) for x in annotations_of(eqn))
+            return [Value(x.array) for x in operands] if is_ours else operands
         if primitive.role is Role.CALLBACK and not eqn.outvars:
             return []
         if primitive.role is Role.CONTROL_FLOW:
@@ -65,7 +66,7 @@ class Interpreter:
             return self._shard_map(site, operands)
         if name != "shard_map" and (call := _as_call(eqn, operands)):
             return self.run(*call, site)
-        if primitive.role is Role.NEW_REF or name == "freeze":  # A bare ref is its changing value.
+        if primitive.role is Role.NEW_REF or name == "freeze":  # A bare ref is a mutable Value.
             return [Value(**vars(operands[0]))]
         _refuse_debug_callbacks(site)
         fn: Function = functools.partial(_access if primitive.role is Role.ACCESS else _bind, eqn)
@@ -76,39 +77,39 @@ class Interpreter:
             vars(operands[0]).update(vars(results.pop()))
         return results
 
-    def _apply(self, fn: Function, operands: Values, site: Site) -> Values:
+    def _apply(self, fn: Function, operands: ValueList, site: Site) -> ValueList:
         operation = Operation(fn, operands, site, self._lead, self._known)
-        for origin in operation.sources:
-            if origin.site is None:
-                origin.site, origin.rows = site, site.rows(np.asarray(True), (), 0)
+        for fault in operation.sources:
+            if fault.site is None:
+                fault.site, fault.rows = site, site.rows(np.asarray(True), (), 0)
         results = operation.results()
         self.passes.follow(site, operands, operation.made, results)
         return results
 
-    def _note(self, site: Site, operands: Values) -> None:
-        for mark in annotations_of(site.eqn):
-            if isinstance(mark, Checked | OldKey):
-                self._on_mark(mark, operands, site)
-            elif isinstance(mark, Tangents):
+    def _read_annotations(self, site: Site, operands: ValueList) -> None:
+        for annotation in annotations_of(site.eqn):
+            if isinstance(annotation, Checked | OldKey):
+                self._on_annotation(annotation, operands, site)
+            elif isinstance(annotation, Tangents):
                 self.passes.reach_tangent(operands)
 
-    def _scan(self, site: Site, operands: Values, body: Jaxpr) -> Values:
+    def _scan(self, site: Site, operands: ValueList, body: Jaxpr) -> ValueList:
         eqn, (const_count, carry_count) = site.eqn, internals.scan_counts(site.eqn)
         consts, xs = operands[:const_count], operands[const_count + carry_count :]
         carry, length = operands[const_count : const_count + carry_count], eqn.params["length"]
         if not length:
             types: list[Any] = [var.aval for var in eqn.outvars[carry_count:]]
             return [*carry, *(self._constant(jnp.zeros(t.shape, t.dtype)) for t in types)]
-        columns = [Column(length, self._lead) for _ in eqn.outvars[carry_count:]]
+        ys = [StackedOutput(length, self._lead) for _ in eqn.outvars[carry_count:]]
         for index in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             inputs = [*consts, *carry, *(row_of(x, index, self._lead) for x in xs)]
             results = self.run(body, inputs, Site(site.outer, eqn, index))
             carry = results[:carry_count]
-            for column, row in zip(columns, results[carry_count:], strict=True):
-                column.put(index, row)
-        return [*carry, *(column.value(self.passes.joined(column.trails)) for column in columns)]
+            for y, row in zip(ys, results[carry_count:], strict=True):
+                y.put(index, row)
+        return [*carry, *(y.value(self.passes.joined(y.upstreams)) for y in ys)]
 
-    def _cond(self, site: Site, operands: Values, *branches: Jaxpr) -> Values:
+    def _cond(self, site: Site, operands: ValueList, *branches: Jaxpr) -> ValueList:
         chosen = np.clip(np.asarray(operands[0].array), 0, len(branches) - 1)
         results = None
         for index in np.unique(chosen):  # The devices of a `shard_map` may differ.
@@ -116,7 +117,7 @@ class Interpreter:
             results = self._merged(chosen == index, taken, results, site) if results else taken
         return results or []
 
-    def _while(self, site: Site, operands: Values, condition: Jaxpr, body: Jaxpr) -> Values:
+    def _while(self, site: Site, operands: ValueList, condition: Jaxpr, body: Jaxpr) -> ValueList:
         split = site.eqn.params["cond_nconsts"]
         end = split + site.eqn.params["body_nconsts"]
         carry, count = operands[end:], 0
@@ -130,20 +131,19 @@ class Interpreter:
             carry = new if goes_on.all() else self._merged(goes_on, new, carry, site)
             count += 1
 
-    def _merged(self, mask: np.ndarray, new: Values, old: Values, site: Site) -> Values:
+    def _merged(self, mask: np.ndarray, new: ValueList, old: ValueList, site: Site) -> ValueList:
         """`mask` says which members or devices, along the first axes, take the new values."""
 
         def select(pair: Sequence[Any]) -> list[jax.Array]:
-            wide = mask.reshape(mask.shape + (1,) * (pair[0].ndim - mask.ndim))
-            return [jnp.where(wide, pair[0], pair[1])]
+            return [jnp.where(padded(mask, pair[0].ndim), pair[0], pair[1])]
 
         return [self._apply(select, list(pair), site)[0] for pair in zip(new, old, strict=True)]
 
-    def _shard_map(self, site: Site, operands: Values) -> Values:
+    def _shard_map(self, site: Site, operands: ValueList) -> ValueList:
         params = site.eqn.params
         devices = Devices(site.eqn)
 
-        def moved(move: Callable[..., Any], specs: Sequence[jax.P], values: Values) -> Values:
+        def moved(move: Callable[..., Any], specs: Sequence[jax.P], values: ValueList) -> ValueList:
             pairs = zip(specs, values, strict=True)
             return [self._apply(functools.partial(move, spec), [x], site)[0] for spec, x in pairs]
 
@@ -154,7 +154,7 @@ class Interpreter:
         return moved(devices.leave, params["out_specs"], results)
 
 
-def _as_call(eqn: JaxprEqn, operands: Values) -> tuple[AnyJaxpr, Values] | None:
+def _as_call(eqn: JaxprEqn, operands: ValueList) -> tuple[AnyJaxpr, ValueList] | None:
     """The program that computes the equation's results, and its inputs, if there is one."""
     primitive, params = lookup(eqn), internals.params_of(eqn)
     if bodies := primitive.bodies(eqn):
@@ -179,7 +179,7 @@ def _refuse_debug_callbacks(site: Site) -> None:
 
 
 def _bind(eqn: JaxprEqn, arrays: Sequence[Any]) -> Sequence[Any]:
-    if not internals.is_eager():  # Its settings would be those of another `shard_map`.
+    if not internals.is_eager():  # Inside `Devices.run`, the equation's own mesh must not apply.
         return internals.bind(eqn, arrays)
     with eqn.ctx.manager:
         return internals.bind(eqn, arrays)

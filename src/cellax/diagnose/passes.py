@@ -1,8 +1,8 @@
 """Tells whether a fault belongs to a function or to its derivative.
 
-JAX computes the slopes, such as 0.5 / sqrt(x), in the forward pass and under the same names as the
-function itself. What sets them apart is that only the backward pass uses them. So each value of a
-forward pass has a trail of the origins that led to it, and we see where the trails end.
+JAX computes local derivatives, such as 0.5 / sqrt(x), in the forward pass and under the same names
+as the function itself. But only the backward pass uses them. So we track which faults each value of
+a forward pass depends on, and a fault is the derivative's if no result depends on it.
 """
 
 import dataclasses
@@ -11,68 +11,69 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from cellax.diagnose.sites import Site
-from cellax.diagnose.values import Origin, Value
+from cellax.diagnose.tracking import Fault, Value
 
-# Their slopes read their results, so a loss that ends in one is used by its own slope alone.
-_SLOPE_READS_RESULT = frozenset(
+# The derivatives of these read their results. If a loss ends in one, that read is not a real use.
+_DERIVATIVE_READS_RESULT = frozenset(
     ["sqrt", "exp", "expm1", "tanh", "logistic", "max", "min", "reduce_max", "reduce_min"]
 )
 
 
 @dataclasses.dataclass(eq=False)
-class Trail:
-    origins: int  # A bit for each.
-    site: Site | None = None
+class Upstream:
+    faults: int  # The faults that a value depends on, as a bit for each.
+    site: Site | None = None  # Where the value was computed.
 
 
 class Passes:
     def __init__(self) -> None:
-        self._bits: dict[Origin, int] = {}
-        self._unused: set[Trail] = set()
-        self._forward = 0  # The origins that led to a result of the function.
+        self._bits: dict[Fault, int] = {}
+        self._unused: set[Upstream] = set()
+        self._forward = 0  # The faults that led to a result of the function.
 
     def follow(
-        self, site: Site, operands: Sequence[Value], made: list[Origin], results: list[Value]
+        self, site: Site, operands: Sequence[Value], made: list[Fault], results: list[Value]
     ) -> None:
-        trails = [value.trail for value in operands if value.trail is not None]
-        if not (trails or made):
+        upstreams = [value.upstream for value in operands if value.upstream is not None]
+        if not (upstreams or made):
             return
-        self._unused -= {trail for trail in trails if not _is_own_slope(trail, site)}
-        bits = [trail.origins for trail in trails]
+        self._unused -= {each for each in upstreams if not _is_own_derivative(each, site)}
+        bits = [upstream.faults for upstream in upstreams]
         if site.is_linearized:
-            bits += [self._bits.setdefault(origin, 1 << len(self._bits)) for origin in made]
+            bits += [self._bits.setdefault(fault, 1 << len(self._bits)) for fault in made]
         for result in results if bits and not site.is_transposed else ():
-            result.trail = self._trail(bits, site)
+            result.upstream = self._upstream(bits, site)
 
-    def joined(self, trails: Iterable[Trail | None]) -> Trail | None:
+    def joined(self, upstreams: Iterable[Upstream | None]) -> Upstream | None:
         """For values that a loop stacks."""
-        found = set(filter(None, trails))
+        found = set(filter(None, upstreams))
         self._unused -= found
-        return self._trail([trail.origins for trail in found], None) if found else None
+        return self._upstream([upstream.faults for upstream in found], None) if found else None
 
     def reach_result(self, values: Iterable[Value]) -> None:
         for value in values:
-            self._forward |= value.trail.origins if value.trail else 0
+            self._forward |= value.upstream.faults if value.upstream else 0
 
     def reach_tangent(self, values: Iterable[Value]) -> None:
         for value in values:
-            self._unused.discard(value.trail)
-            value.trail = None
+            self._unused.discard(value.upstream)
+            value.upstream = None
 
-    def is_backward(self, origin: Origin) -> bool:
-        if origin not in self._bits:
-            return not origin.is_input and origin.site is not None and origin.site.is_transposed
+    def is_backward(self, fault: Fault) -> bool:
+        if fault not in self._bits:
+            return not fault.is_input and fault.site is not None and fault.site.is_transposed
         # `grad` throws the loss away, so what nothing uses is a result too.
-        ends = [self._forward, *(trail.origins for trail in self._unused)]
-        return not any(end & self._bits[origin] for end in ends)
+        ends = [self._forward, *(upstream.faults for upstream in self._unused)]
+        return not any(end & self._bits[fault] for end in ends)
 
-    def _trail(self, origins: list[int], site: Site | None) -> Trail:
-        trail = Trail(functools.reduce(operator.or_, origins), site)
-        self._unused.add(trail)
-        return trail
+    def _upstream(self, faults: list[int], site: Site | None) -> Upstream:
+        upstream = Upstream(functools.reduce(operator.or_, faults), site)
+        self._unused.add(upstream)
+        return upstream
 
 
-def _is_own_slope(trail: Trail, user: Site) -> bool:
-    maker = trail.site
-    is_read = maker is not None and maker.operation in _SLOPE_READS_RESULT
-    return is_read and maker is not None and maker.frames == user.frames
+def _is_own_derivative(upstream: Upstream, user: Site) -> bool:
+    maker = upstream.site
+    if maker is None or maker.operation not in _DERIVATIVE_READS_RESULT:
+        return False
+    return maker.frames == user.frames

@@ -1,4 +1,4 @@
-"""The keys that an atomic call drew from: into its verdict, and from there into a second run."""
+"""Saves an atomic call's random keys in its verdict, so that `explain` can draw the same again."""
 
 import itertools
 import math
@@ -19,19 +19,19 @@ from cellax.program.trace import Program
 
 
 def drawn_from(program: Program) -> list[int]:
-    """The keys that it changes for good, even if it is refused."""
+    """The indices of the keys that the program advances, even if its call is refused."""
     cells = {i: cell_of(program.refs[i]) for i in program.written}
     kept = (i for i, cell in cells.items() if cell is not None and not traits(cell).rollback)
     return [i for i in kept if numerics.is_key(program.refs[i].dtype)]
 
 
 def packed(keys: Arrays, names: tuple[str, ...]) -> jax.Array | None:
-    """One vector, since a step pays for each result. It is traced before the keys' first use."""
+    """The keys' bits in one vector, since each result slows a step. Call it before their use."""
     if not keys:
         return None
     parts = []
-    for key, mark in zip(keys, old_key_annotations(keys, names), strict=True):
-        with annotated(mark):
+    for key, annotation in zip(keys, old_key_annotations(keys, names), strict=True):
+        with annotated(annotation):
             bits = jax.random.key_data(key)
         is_split = numerics.is_explicit(jax.typeof(bits))
         parts.append((jax.reshard(bits, jax.P()) if is_split else bits).ravel())
@@ -53,8 +53,8 @@ def old_key_annotations(keys: Arrays, names: tuple[str, ...]) -> list[OldKey]:
 
 
 def along_names(array: Any, where: Any) -> np.ndarray:
-    """A part of a verdict, with the axes that maps and loops gave it first."""
-    if where.shape.count(0) > 1:  # It is that of no members.
+    """A verdict's field with its own axis last. The empty array `where` shows which that is."""
+    if where.shape.count(0) > 1:  # The verdict of a map over no members.
         return np.zeros((0, max(array.shape)), array.dtype)
     return np.moveaxis(np.asarray(array), where.shape.index(0), -1)
 
@@ -66,25 +66,23 @@ class Replay(NamedTuple):
     bits: np.ndarray | None
     is_refused: bool
 
-    def key_for(self, mark: OldKey, like: jax.Array) -> jax.Array | None:
+    def key_for(self, annotation: OldKey, like: jax.Array) -> jax.Array | None:
         """The old key, for all the members that `like` is for. None if this has no such key."""
-        if self.bits is None or self.bits.shape[-1] % mark.total:
+        if self.bits is None or self.bits.shape[-1] % annotation.total:
             return None
-        members, key_shape = (
-            like.shape[: like.ndim - mark.ndim],
-            like.shape[like.ndim - mark.ndim :],
-        )
-        by_replica = self.bits.reshape(*self.bits.shape[:-1], -1, mark.total)
-        bits = _first_for(members, by_replica[..., mark.place.start : mark.place.stop])
+        split = like.ndim - annotation.ndim
+        members, key_shape = like.shape[:split], like.shape[split:]
+        by_replica = self.bits.reshape(*self.bits.shape[:-1], -1, annotation.total)
+        bits = _first_for(members, by_replica[..., annotation.place.start : annotation.place.stop])
         if bits is None:
             return None
-        data = jax.numpy.reshape(bits, (*members, *key_shape, -1))
+        data = jnp.reshape(bits, (*members, *key_shape, -1))
         key = jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
         return jax.device_put(key, like.sharding)
 
 
 def _first_for(members: Sequence[int], bits: np.ndarray) -> np.ndarray | None:
-    """Keeps the last axes that can be the members', and of others, such as a loop's, the start."""
+    """Keeps the last axes whose sizes fit `members`. Of others, such as a loop's, takes row 0."""
     axes = range(bits.ndim - 2, -1, -1)
     for count in range(bits.ndim):
         for kept in itertools.combinations(axes, count):

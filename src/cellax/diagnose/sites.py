@@ -1,4 +1,4 @@
-"""Where an operation runs: its line, its module, the rounds of its loops, and its pass."""
+"""Where an operation runs: its line, its module, the iteration of each loop, and its pass."""
 
 import functools
 import os
@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from cellax.base.annotate import annotations_of
-from cellax.base.warning import PACKAGE_FOLDER
+from cellax.base.warning import LIBRARY_FOLDERS
 from cellax.private_jax import internals
 from cellax.program.annotations import Batch, Caller, Loop, Rounds
 from cellax.trees.calls import CallStack
 
-_OURS = (PACKAGE_FOLDER, os.path.dirname(jax.__file__) + os.sep)
 _INSTALLED = tuple(p + os.sep for p in (*site.getsitepackages(), site.getusersitepackages()))
 _PYTHONS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _ALL = np.asarray(True)
@@ -43,15 +41,15 @@ class Frame(NamedTuple):
 
 
 class Site:
-    """An equation as it runs inside `outer`, in this round if it is a loop."""
+    """An equation as it runs inside `outer`, in this iteration if it is a loop."""
 
-    def __init__(self, outer: "Site | None", eqn: JaxprEqn, round: int | None = None) -> None:
-        self.outer, self.eqn, self.round = outer, eqn, round
+    def __init__(self, outer: "Site | None", eqn: JaxprEqn, iteration: int | None = None) -> None:
+        self.outer, self.eqn, self.iteration = outer, eqn, iteration
         # In a `shard_map`: the devices that take this branch, or are still in this loop.
         self.active: np.ndarray = outer.active if outer else _ALL
 
     def only_on(self, devices: np.ndarray) -> "Site":
-        twin = Site(self.outer, self.eqn, self.round)
+        twin = Site(self.outer, self.eqn, self.iteration)
         twin.active = self.active & devices
         return twin
 
@@ -71,20 +69,20 @@ class Site:
 
     @property
     def is_linearized(self) -> bool:
-        """Whether it is in the forward pass of a derivative, which also computes slopes."""
+        """Whether it is in the forward pass of `grad`, which also computes local derivatives."""
         return "jvp" in self.transforms and not self.is_transposed
 
     @functools.cached_property
-    def place(self) -> CallStack:
-        return (self.outer.place if self.outer else CallStack()).at(self.eqn)
+    def call_stack(self) -> CallStack:
+        return (self.outer.call_stack if self.outer else CallStack()).at(self.eqn)
 
     @functools.cached_property
     def frames(self) -> tuple[Frame | None, Frame | None]:
-        """The nearest of the user's own, and any nearer one in an installed library."""
+        """The nearest frame of the user's code, and any nearer one in an installed library."""
         library = None
         for traceback in self._tracebacks():
             for frame in map(Frame, *traceback.raw_frames()):
-                if frame.code.co_filename.startswith(_OURS):
+                if frame.code.co_filename.startswith(LIBRARY_FOLDERS):
                     continue
                 if frame.library:
                     library = library or frame
@@ -104,27 +102,30 @@ class Site:
         """The row of each enclosing loop and map, where it is known, for these bad entries."""
         rows: dict[object, int] = {}
         unknown, seen = set[object](), set[int]()
-        waiting: Rounds | None = None  # A checkpoint puts a call between the label and its scan.
+        waiting: Rounds | None = None  # An annotation whose scan is further in, behind a call.
         for at in self._chain():
-            for mark in annotations_of(at.eqn):
-                if id(mark) in seen:  # A checkpoint's backward pass repeats those around it.
+            for annotation in annotations_of(at.eqn):
+                if id(annotation) in seen:  # A checkpoint's backward pass repeats outer ones.
                     continue
-                seen.add(id(mark))
-                # JAX moves out of a scan what is the same in each round.
+                seen.add(id(annotation))
+                # JAX moves out of a scan what is the same in each iteration.
                 unknown.update([waiting.loop] if waiting else [])
-                waiting = mark if isinstance(mark, Rounds) and mark.length is not None else None
-                if isinstance(mark, Rounds | Batch):
-                    row = (
-                        mark.first if isinstance(mark, Rounds) else _member(mark, bad, entry, lead)
-                    )
-                    rows[mark.loop] = rows.get(mark.loop, 0) + (row or 0)
-                    unknown.update([mark.loop] if row is None else [])
-            if at.round is not None and waiting and waiting.length == at.eqn.params.get("length"):
-                rows[waiting.loop] += waiting.stride * at.round
                 waiting = None
-            elif at.round is not None:
+                if isinstance(annotation, Rounds):
+                    waiting = None if annotation.length is None else annotation
+                    rows[annotation.loop] = rows.get(annotation.loop, 0) + annotation.first
+                elif isinstance(annotation, Batch):
+                    row = _member(annotation, bad, entry, lead)
+                    rows[annotation.loop] = rows.get(annotation.loop, 0) + (row or 0)
+                    unknown.update([annotation.loop] if row is None else [])
+            if at.iteration is None:
+                continue
+            if waiting and waiting.length == at.eqn.params.get("length"):
+                rows[waiting.loop] += waiting.stride * at.iteration
+                waiting = None
+            else:
                 name = "scan" if at.operation == "scan" else "while_loop"
-                rows[Loop(f"step {{}} of a {name}")] = at.round
+                rows[Loop(f"step {{}} of a {name}")] = at.iteration
         unknown.update([waiting.loop] if waiting else [])
         return {loop: row for loop, row in rows.items() if loop not in unknown}
 
