@@ -62,7 +62,7 @@ class _Dict(Kind):
         return twin
 
 
-class _Composite(Kind):
+class _CompositeKind(Kind):
     def children(self, node: Composite) -> Parts:
         unnamed = node._cx_parts().get("", self)  # No child is `self`, so it stands for none.
         return [("" if x is unnamed else name, x) for name, x in node.__getstate__().items()]
@@ -80,7 +80,7 @@ class _Composite(Kind):
         return list(attributes(node).items())
 
 
-class _View(Kind):
+class _ViewKind(Kind):
     def children(self, node: View) -> Parts:
         return [("", node._source)]
 
@@ -157,8 +157,8 @@ class _Other(Kind):
         return list(attributes(node).items())
 
 
-LEAF, SEQUENCE, DICT, COMPOSITE = Kind(), _Sequence(), _Dict(), _Composite()
-_VIEW, _OTHER = _View(), _Other()
+LEAF, SEQUENCE, DICT, COMPOSITE = Kind(), _Sequence(), _Dict(), _CompositeKind()
+_VIEW, _OTHER = _ViewKind(), _Other()
 
 # By exact class: a subclass may need more than its items to be built anew.
 KINDS: dict[type, Kind] = {

@@ -10,7 +10,7 @@ from cellax.base.types import DType, Shape
 from cellax.private_jax import internals
 
 
-class Origin(Protocol):
+class LazyOrigin(Protocol):
     """Can compute the initial values of some refs."""
 
     def fill(self, targets: list[jax.Ref]) -> None: ...
@@ -24,11 +24,11 @@ class Pending(NamedTuple):
     shape: Shape
     dtype: DType
     sharding: jax.sharding.Sharding
-    origin: Origin
+    origin: LazyOrigin
 
 
 # By the id of a ref, for as long as an origin has any ref left to fill.
-origins: weakref.WeakValueDictionary[int, Origin] = weakref.WeakValueDictionary()
+origins: weakref.WeakValueDictionary[int, LazyOrigin] = weakref.WeakValueDictionary()
 
 
 def is_pending(ref: jax.Ref) -> bool:
@@ -37,7 +37,7 @@ def is_pending(ref: jax.Ref) -> bool:
 
 def before_use(targets: Iterable[jax.Ref]) -> None:
     """Initialises each of these refs that has no value yet."""
-    by_origin: dict[Origin, list[jax.Ref]] = {}
+    by_origin: dict[LazyOrigin, list[jax.Ref]] = {}
     for ref in filter(is_pending, targets):
         by_origin.setdefault(origins[id(ref)], []).append(ref)
     for origin, its_refs in by_origin.items():

@@ -126,7 +126,7 @@ def rebind(cell: Cell, value: jax.Array) -> None:
     cell._bind(ref)
 
 
-def leave_pending(cell: Cell, aval: Aval, sharding: Sharding, origin: pending.Origin) -> None:
+def leave_pending(cell: Cell, aval: Aval, sharding: Sharding, origin: pending.LazyOrigin) -> None:
     """Gives the cell a new ref with no value, which `origin` will fill."""
     with keeping(aval.dtype):
         typed = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)

@@ -1,4 +1,4 @@
-"""The boundary: code that uses cells goes in, and a pure program from old values to new comes out.
+"""Traces code that uses cells into a pure program, from the cells' old values to their new ones.
 
 Every transform traces its function here, applies JAX's transform to the program, and writes back.
 """

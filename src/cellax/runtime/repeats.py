@@ -18,7 +18,7 @@ from cellax.runtime.run import Pure, as_array, may_compile, run
 from cellax.runtime.signature import settings_token
 
 
-class _Compiled(NamedTuple):
+class _CachedLoop(NamedTuple):
     """The whole loop, without the refs and constants of the call that made it."""
 
     program: Program
@@ -27,7 +27,7 @@ class _Compiled(NamedTuple):
     const_indices: list[int]
 
 
-_recent = RecentCache[_Compiled](256)
+_recent = RecentCache[_CachedLoop](256)
 
 
 def run_loop(
@@ -64,5 +64,5 @@ def run_loop(
         ref_indices = [index_of[id(ref)] for ref in program.refs]
         const_indices = [consts[id(const)] for const in program.consts]
         bare = dataclasses.replace(program, refs=[], consts=[])
-        _recent.keep(key, _Compiled(bare, executable.calls, ref_indices, const_indices))
+        _recent.keep(key, _CachedLoop(bare, executable.calls, ref_indices, const_indices))
     return program.outputs.fill(executable(arrays))

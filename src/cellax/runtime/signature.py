@@ -76,7 +76,7 @@ class Parameters:
         self.numbers |= {i for i, name in enumerate(self.positional) if name in self.names}
         self.names |= {name for i, name in enumerate(self.positional) if i in self.numbers}
 
-    def mark_static(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    def wrap_static(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         numbers, count = self.numbers, len(args)
         args = tuple(
             [Static(a) if i in numbers or i - count in numbers else a for i, a in enumerate(args)]

@@ -69,7 +69,7 @@ def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False
     viewer = _Viewer(None if dtype is None else _float_dtype(dtype), bool(stop_gradient))
     if isinstance(tree, Composite) and viewer.key in tree._cx_derived.views:
         return tree._cx_derived.views[viewer.key]
-    _check_live(tree, "view")
+    _require_cells(tree, "view")
     twin = viewer.copy(tree, "")
     refuse_originals(twin, viewer.weights, viewer.finished)
     # Equal views are one object, so they share their traces. During `__init__` a module may grow.
@@ -126,7 +126,7 @@ def astype(tree: T, dtype: DTypeLike) -> T:
     {'weight': Param(bfloat16[2]), 'bias': Param(bfloat16[2])}
     """
     dtype, copies = _float_dtype(dtype), dict[int, Cell]()
-    _check_live(tree, "astype")
+    _require_cells(tree, "astype")
 
     def converted(_: str, leaf: object) -> object:
         if not isinstance(leaf, Cell):
@@ -156,7 +156,7 @@ def _float_dtype(dtype: DTypeLike) -> DType:
     refuse("dtype", dtype, "a float dtype, such as jnp.bfloat16")
 
 
-def _check_live(tree: PyTree, action: str) -> None:
+def _require_cells(tree: PyTree, action: str) -> None:
     warn_of_hidden_cells(tree, action, Param)
     leaves = [leaf for _, leaf in paths.leaves(tree)]
     is_live_module = isinstance(tree, Composite) and hides_arrays(tree)

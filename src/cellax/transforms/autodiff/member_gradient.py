@@ -79,11 +79,11 @@ def _perturbed(program: AnyJaxpr, added: Sequence[_Perturbation | None], inputs:
         if not any(found):
             return bind(eqn, operands)
         with context_of(eqn):
-            if found[0] and (part := _taken_with(found[0], eqn, operands)) is not None:
+            if found[0] and (part := _perturbed_slice(found[0], eqn, operands)) is not None:
                 return [part]
             # A body adds the perturbations of what it gets unchanged. All others are added here.
             count = _passed_unchanged(eqn)
-            operands = [*operands[:count], *map(_added_to_all, found[count:], operands[count:])]
+            operands = [*operands[:count], *map(_added_to_stack, found[count:], operands[count:])]
             if not any(found[:count]):
                 return internals.bind(eqn, operands)
             inner = [*found[:count], *[None] * (len(found) - count)]
@@ -93,7 +93,7 @@ def _perturbed(program: AnyJaxpr, added: Sequence[_Perturbation | None], inputs:
             ]
             return lookup(eqn).rule(eqn, operands, *bodies)
 
-    return list(map(_added_to_all, waiting_for(jaxpr.outvars), evaluate(program, inputs, hook)))
+    return list(map(_added_to_stack, waiting_for(jaxpr.outvars), evaluate(program, inputs, hook)))
 
 
 def _passed_unchanged(eqn: JaxprEqn) -> int:
@@ -103,7 +103,7 @@ def _passed_unchanged(eqn: JaxprEqn) -> int:
     return internals.scan_counts(eqn)[0] if is_scan(eqn) else len(eqn.invars)
 
 
-def _taken_with(added: _Perturbation, eqn: JaxprEqn, operands: Values) -> jax.Array | None:
+def _perturbed_slice(added: _Perturbation, eqn: JaxprEqn, operands: Values) -> jax.Array | None:
     """The perturbed result, if the equation takes out a single member, whichever that is."""
     zeros, result = added.zeros, eqn.outvars[0].aval if eqn.primitive in _SLICES else None
     if getattr(result, "shape", None) != (1,) * len(added.position) + zeros.shape:
@@ -115,6 +115,6 @@ def _taken_with(added: _Perturbation, eqn: JaxprEqn, operands: Values) -> jax.Ar
     return member + zeros.reshape(member.shape)
 
 
-def _added_to_all(added: _Perturbation | None, whole: jax.Array) -> jax.Array:
-    """Right for any use, but its gradient is as large as the stack."""
+def _added_to_stack(added: _Perturbation | None, whole: jax.Array) -> jax.Array:
+    """Perturbs the whole stack. That is always correct, but the gradient is as large as it."""
     return whole if added is None else updated(whole, added.position, added.zeros, "add")

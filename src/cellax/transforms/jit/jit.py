@@ -175,8 +175,8 @@ class _Jit(Transformed):
         """Whether the quick key identifies this call as the full key does, with the same arrays."""
         if self._budget is not None and placement_key(None, arrays):
             return False
-        marked = self._parameters.mark_static(args, kwargs)
-        leaves = _flatten(marked, is_opaque)[0]
+        wrapped = self._parameters.wrap_static(args, kwargs)
+        leaves = _flatten(wrapped, is_opaque)[0]
         return list(map(id, given)) == list(map(id, arrays)) and all(map(has_quick_key, leaves))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered[..., Any]:
@@ -196,7 +196,7 @@ class _Jit(Transformed):
     ) -> tuple[CachedTrace, list[jax.Array]]:
         """The trace for a call, and its arrays. While `only` is cached, a new trace is an error."""
         if self._has_static:
-            args, kwargs = self._parameters.mark_static(args, kwargs)
+            args, kwargs = self._parameters.wrap_static(args, kwargs)
         return self._lookup(args, kwargs, is_opaque, only)
 
     def _lookup(

@@ -46,7 +46,7 @@ def python_scan(
             raise NeedsTrace
         carry = new
         for i, (cell, ref) in enumerate(zip(stacked, row_refs, strict=True)):
-            _check_one_way(done.journal, cell, ref)
+            _trace_if_writes_may_clash(done.journal, cell, ref)
             if id(ref) in done.journal.written_ids:
                 written.add(i)
             rows[i].append(done.journal.values[id(ref)])
@@ -70,9 +70,10 @@ def _alike(old: tuple[Arrays, Skeleton], new: tuple[Arrays, Skeleton]) -> bool:
     )
 
 
-def _check_one_way(journal: Journal, cell: Cell, row: jax.Ref) -> None:
+def _trace_if_writes_may_clash(journal: Journal, cell: Cell, row: jax.Ref) -> None:
+    """A step may use a cell both whole and through its row, or a row may be chosen twice."""
     both = {id(ref_of(cell)), id(row)}
     if both <= journal.accessed.keys() and both & journal.written_ids:
         raise NeedsTrace
     if is_part(cell) and id(row) in journal.written_ids:
-        raise NeedsTrace  # A row may be chosen twice, and then it matters how it was written.
+        raise NeedsTrace  # Only a trace tells an addition from an assignment.

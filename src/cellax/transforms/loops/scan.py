@@ -93,8 +93,8 @@ def _traced_scan(
     carry, carry_skeleton = split(thaw(init), is_numeric)
     program, carry = _trace_step(f, carry, carry_skeleton, members)
     state, arrays = members.state(program), [*carry, *members.arrays]
-    loop: Callable[..., _Loop] = functools.partial(
-        _Loop, loop=members.loop, carry_count=len(carry), length=members.count, **options
+    loop: Callable[..., _PureScan] = functools.partial(
+        _PureScan, loop=members.loop, carry_count=len(carry), length=members.count, **options
     )
     if budget is not None:
         # Past the logarithm of the length, a further level keeps more carries, not fewer.
@@ -163,7 +163,7 @@ def _refuse_carry(name: str, path: str, old: str, new: str) -> NoReturn:
 
 
 @dataclasses.dataclass(eq=False)
-class _Loop:
+class _PureScan:
     """The pure loop: (state, carry and xs) -> (carry and ys, written state).
 
     Stacked cells that are only read go in as `xs`. Written ones are carried whole and updated in

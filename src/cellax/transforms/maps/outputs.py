@@ -16,7 +16,7 @@ class Results:
     def __init__(self, count: int, out_axes: Any, name: str) -> None:
         self._count, self._out_axes, self._name = count, out_axes, name
         self._structure: Any = None
-        self._columns: list[_Constant | _Column] = []
+        self._columns: list[_Constant | _Output] = []
 
     @property
     def has_unmapped(self) -> bool:
@@ -26,7 +26,7 @@ class Results:
         leaves, self._structure = flatten(result)
         for leaf, axis in zip(leaves, leaf_axes(self._out_axes, result, "out_axes"), strict=True):
             if axis is not None and is_numeric(leaf):
-                self._columns.append(_Column(leaf, axis, self._count, is_batch))
+                self._columns.append(_Output(leaf, axis, self._count, is_batch))
             else:
                 self._columns.append(_Constant(leaf))
 
@@ -66,7 +66,7 @@ class _Constant:
         return self.value
 
 
-class _Column:
+class _Output:
     """One result of all elements. It is a NumPy array if theirs are, or if JAX would wrap it."""
 
     def __init__(self, first: Any, axis: int, count: int, is_batch: bool) -> None:

@@ -66,14 +66,14 @@ class _ShardMap(Transformed):
         self._in_specs, self._out_specs, self._options = in_specs, out_specs, options
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(self._fn, args, kwargs, self._in_specs, self._options)
+        call = _ShardedCall(self._fn, args, kwargs, self._in_specs, self._options)
         return on_plain_cells(self._run, call, name_of(self._fn))
 
-    def _run(self, call: "_Call") -> PyTree:
+    def _run(self, call: "_ShardedCall") -> PyTree:
         return call.run(call.best_trace(), self._out_specs)
 
 
-class _Call:
+class _ShardedCall:
     def __init__(
         self,
         fn: Callable[..., Any],

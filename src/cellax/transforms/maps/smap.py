@@ -77,7 +77,7 @@ class _Smap(Map):
     def _run(self, members: Members) -> PyTree:
         program = trace_member(self._fn, members)
         call = MappedCall(program, members, self._out_axes, "smap")
-        loop, size = _Loop(call, *self._options), self._size
+        loop, size = _PureSmap(call, *self._options), self._size
         if self._budget is not None and members.count:
             trial = Trial(program, call.state, members.arrays, call.in_axes, backward=loop.remat)
             search = LoopSearch(loop.of_size, trial, self._budget, repr(self._options))
@@ -85,39 +85,39 @@ class _Smap(Map):
         return call.run_loop(loop.of_size(program, size), ("smap", size, repr(self._options)))
 
 
-class _Sum(NamedTuple):
+class _Total(NamedTuple):
     """A compensated sum: it carries its rounding error along, so that it does not drift."""
 
     total: Any  # None for a write that needs no total.
     error: jax.Array | None
 
     @classmethod
-    def of(cls, zeros: jax.Array | None, is_summed: bool) -> "_Sum":
+    def of(cls, zeros: jax.Array | None, is_summed: bool) -> "_Total":
         rounds = is_summed and zeros is not None and numerics.is_inexact(zeros.dtype)
         return cls(zeros, zeros if rounds else None)
 
-    def plus(self, x: jax.Array | None) -> "_Sum":
+    def plus(self, x: jax.Array | None) -> "_Total":
         if x is None or self.error is None:
-            return self if x is None else _Sum(self.total + x, None)
+            return self if x is None else _Total(self.total + x, None)
         step = x + self.error
         total = self.total + step
         error = jax.lax.stop_gradient(step - (total - self.total))
-        return _Sum(total, jnp.where(jnp.isfinite(error), error, 0))
+        return _Total(total, jnp.where(jnp.isfinite(error), error, 0))
 
 
-def _first_total(merge: Merge, zeros: jax.Array | None) -> _Sum:
+def _first_total(merge: Merge, zeros: jax.Array | None) -> _Total:
     start = None if zeros is None else jnp.full_like(zeros, merge.empty_total(zeros.dtype))
-    return _Sum.of(start, merge.is_sum)
+    return _Total.of(start, merge.is_sum)
 
 
-def _next_total(merge: Merge, so_far: _Sum, x: jax.Array | None) -> _Sum:
+def _next_total(merge: Merge, so_far: _Total, x: jax.Array | None) -> _Total:
     if merge.is_sum or x is None:
         return so_far.plus(x)
-    return _Sum(merge.total(jnp.stack([so_far.total, x])), None)
+    return _Total(merge.total(jnp.stack([so_far.total, x])), None)
 
 
 @dataclasses.dataclass
-class _Loop:
+class _PureSmap:
     """The pure function of an `smap`, for any batch size."""
 
     call: MappedCall
@@ -167,7 +167,7 @@ class _Loop:
         def step(carry: PyTree, start: jax.Array, size: int, read: Arrays, old: Arrays) -> Any:
             (folded, totals), blocks = block(start, size, read, old)
             kept = [
-                _Sum(x, None) if call.out_axes[i] is None else total.plus(x)
+                _Total(x, None) if call.out_axes[i] is None else total.plus(x)
                 for i, total, x in zip(self.carried, carry[0], folded, strict=True)
             ]
             return (kept, list(map(_next_total, merges, carry[1], totals))), blocks
@@ -179,7 +179,7 @@ class _Loop:
         if self.carried or call.shared_writes:
             folded, totals = numerics.zeros_for(first_carry, jnp.int32(0))
         is_reduced = [call.out_axes[i] is not None for i in self.carried]
-        sums = list(map(_Sum.of, folded, is_reduced)), list(map(_first_total, merges, totals))
+        sums = list(map(_Total.of, folded, is_reduced)), list(map(_first_total, merges, totals))
         axes: Any = [call.out_axes[i] for i in self.filled]
         member_types = [program.output_types[i] for i in self.filled]
         types = map(functools.partial(numerics.with_axis, length=count), member_types, axes)

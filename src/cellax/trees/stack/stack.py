@@ -266,8 +266,8 @@ def _rows_of(part: Cell | jax.Array, choice: Choice) -> Cell | jax.Array:
 class Mapped(NamedTuple):
     """A cell, module or stack, as a loop or map sees it."""
 
-    member: PyTree  # What the function gets, once the parts are cut down.
-    parts: list[Cell | jax.Array]  # What is cut. A snapshot has arrays.
+    member: PyTree  # What the function gets, with a slice in place of each of the parts.
+    parts: list[Cell | jax.Array]  # The cells to slice or, for a snapshot, the arrays.
     length: int | None  # Only a stack has one.
 
 
