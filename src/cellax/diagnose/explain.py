@@ -147,11 +147,11 @@ class _Run:
 
     def _restore(self, annotation: OldKey, key: Value) -> None:
         """Puts an old key back, once: in a loop, the later keys follow from the first."""
-        if self._replay is not None and annotation.place not in self._restored:
+        if self._replay is not None and annotation.bits not in self._restored:
             old = self._replay.key_for(annotation, key.array)
             if old is not None:
                 key.array = old
-                self._restored.add(annotation.place)
+                self._restored.add(annotation.bits)
 
     def _restore_all_keys(self, state: list[Value]) -> None:
         """Puts the old keys back at the start, if `fn` is the function inside the atomic call."""

@@ -73,7 +73,7 @@ class Replay(NamedTuple):
         split = like.ndim - annotation.ndim
         members, key_shape = like.shape[:split], like.shape[split:]
         by_replica = self.bits.reshape(*self.bits.shape[:-1], -1, annotation.total)
-        bits = _first_for(members, by_replica[..., annotation.place.start : annotation.place.stop])
+        bits = _first_for(members, by_replica[..., annotation.bits.start : annotation.bits.stop])
         if bits is None:
             return None
         data = jnp.reshape(bits, (*members, *key_shape, -1))

@@ -64,7 +64,7 @@ class OldKey(NamedTuple):
 
     names: tuple[str, ...]  # As in `Checked`.
     ndim: int
-    place: range  # The indices of its bits, among the `total` that the verdict keeps.
+    bits: range  # The indices of its bits, among the `total` that the verdict keeps.
     total: int
 
 
