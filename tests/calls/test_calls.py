@@ -12,6 +12,7 @@ SEEDS_PER_TEST = 10
 TESTS = 2 + round(25 * SOAK)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("first", range(0, TESTS * SEEDS_PER_TEST, SEEDS_PER_TEST))
 def test_random_calls(first):
     outcomes = sum(map(run, range(first, first + SEEDS_PER_TEST)), collections.Counter())

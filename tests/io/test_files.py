@@ -88,6 +88,7 @@ def test_the_library_reads_our_files(path):
         assert file.metadata()["cellax.format"] == "1"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_resumed_run_is_bit_for_bit_the_same(sample, path):
     def make(seed):
@@ -481,6 +482,7 @@ def test_cells_load_in_order_and_a_failing_device_is_told_of(path, monkeypatch):
     assert cx.read(tree) == [*range(1, 10), *[0] * 11]
 
 
+@pytest.mark.long
 def test_every_transfer_is_explicit(path):
     def tree():
         mesh = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))

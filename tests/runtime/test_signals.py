@@ -61,6 +61,7 @@ def test_each_signal_is_delivered_afterwards_and_its_handler_is_put_back():
         list(map(signal.signal, numbers, before))
 
 
+@pytest.mark.long
 def test_a_callback_that_writes_a_cell_beside_threads_that_save_and_read(tmp_path):
     in_new_process(
         """

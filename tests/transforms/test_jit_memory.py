@@ -239,6 +239,7 @@ def test_each_sharding_of_the_arguments_has_its_own_plan():
             step(WEIGHTS, whole)
 
 
+@pytest.mark.long
 def test_explain_finds_the_layer_of_a_scan_that_runs_in_blocks():
     rng = cx.Rng(0)
     layers = cx.LayerScan(lambda: cx.nn.Linear(4, 4, rng=rng), 23)

@@ -46,6 +46,7 @@ def new_bytes(since):
     return sum(x.nbytes for x in jax.live_arrays() if id(x) not in since)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_an_unloaded_model_is_what_the_factory_gives(sample):
     lazy, eager = cx.lazy(lambda: build(sample)), build(sample)
@@ -67,6 +68,7 @@ USES = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_followers_are_made_from_the_parameters_as_loaded(use, is_loaded, tmp_path):
@@ -126,6 +128,7 @@ def test_loading_draws_nothing_and_a_dropped_model_is_freed(tmp_path):
     assert not seen and weight() is None and (head[...] == learner().head[...]).all()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_values_go_straight_to_the_devices_of_the_rules(kind):
     with jax.set_mesh(jax.make_mesh((8,), ("d",), (getattr(jax.sharding.AxisType, kind),))):

@@ -149,19 +149,25 @@ def scanned(length, reverse, remat):
 @pytest.mark.parametrize(
     ("length", "reverse", "remat"),
     [
-        (0, False, 2),
-        (1, False, 2),
-        (4, True, 2),
-        (7, False, 2),
         (7, True, 2),
-        (11, False, 3),
-        (11, False, 9),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                (0, False, 2),
+                (1, False, 2),
+                (4, True, 2),
+                (7, False, 2),
+                (11, False, 3),
+                (11, False, 9),
+            ]
+        ),
     ],
 )
 def test_no_result_depends_on_the_remat_level(length, reverse, remat):
     assert_close(scanned(length, reverse, remat), scanned(length, reverse, 0), 1e-3)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("microbatch", [1, 3, 4, 7, 50])
 def test_microbatches_equal_the_whole_batch(microbatch):
     rng = cx.Rng(0)
@@ -181,6 +187,7 @@ def test_microbatches_equal_the_whole_batch(microbatch):
         assert_close(ours, whole)
 
 
+@pytest.mark.long
 def test_pieces_are_strided_and_write_in_order():
     m, twin, x = build(Deep), build(Deep), normal(7, 3)
     grads = cx.grad(lambda x: m(x).mean(), wrt=m, microbatch=4)(x)
@@ -189,7 +196,11 @@ def test_pieces_are_strided_and_write_in_order():
     assert_close(state_of(m), state_of(twin))
 
 
-@pytest.mark.parametrize("tx", [optax.sgd(0.1), optax.lbfgs()], ids=["sgd", "lbfgs"])
+@pytest.mark.parametrize(
+    "tx",
+    [optax.sgd(0.1), pytest.param(optax.lbfgs(), marks=pytest.mark.long)],
+    ids=["sgd", "lbfgs"],
+)
 def test_minimize_in_microbatches(tx):
     def trained(microbatch):
         m = build(Dense)
@@ -231,6 +242,7 @@ def test_microbatches_of_a_stack_add_in_place():
     assert temp(cx.grad(loss, wrt=stack, microbatch=16), normal(128, 1024)) <= limit
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "tx",
     [

@@ -18,6 +18,7 @@ def mesh(request):
         yield
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("rows", "size"), [(8, 4), (7, 4), (7, 2), (3, 1), (6, 3)])
 def test_aux_with_an_entry_for_each_row_comes_back_in_order(rows, size):
     w = cx.Param(normal(3))
@@ -78,6 +79,7 @@ def test_small_additions_under_atomic_keep_their_digits():
     assert total[...] == 1e8 + 1000
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("axes", [(0, 0), (-1, 0), (0, -1), (-1, -1), (-1, 1)])
 def test_culprits_wherever_the_maps_put_their_axes(axes):
     def step(pair, x):

@@ -88,7 +88,7 @@ def test_values_and_final_state(sample, form):
 
 
 # The random programs also take gradients through JAX's forms, so two samples do for those.
-@pytest.mark.sampled(15)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize(
     ("sample", "form"),
     [(s, f) for s in SAMPLES for f in FORMS if "." not in f or s in (Noisy, Memory)],
@@ -103,7 +103,7 @@ def test_gradients_and_final_state(sample, form):
     assert_close(state_of(m), eager(sample)[1])
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_reference_gradients_match_finite_differences_of_the_eager_run(sample):
     of_params, of_x = eager_gradients(sample)
@@ -123,7 +123,7 @@ def test_reference_gradients_match_finite_differences_of_the_eager_run(sample):
     assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(derivative, rel=1e-2, abs=1e-2)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("inner", "outer"),
     [(lambda f: f, lambda f: f), (jax.checkpoint, jax.jit), (jax.checkpoint, cx.jit)],
@@ -142,7 +142,7 @@ def test_jax_grad_on_code_that_writes_state(sample, inner, outer):
     assert_close((of_x, state_of(m)), (eager_gradients(sample)[1], eager(sample)[1]), 1e-4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("form", ["jit", "checkpoint", "scan"])
 @pytest.mark.parametrize("sample", READ_ONLY)
 def test_jax_vmap_jacfwd_and_hessian_on_code_that_reads(sample, form):
@@ -174,7 +174,7 @@ def test_an_error_while_tracing_changes_nothing(sample, form):
     assert_close((cx.jit(twice(m))(X), state_of(m)), eager(sample))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_layer_scan_of_each_sample_equals_the_loop(sample):
     ours, theirs = cx.Rng(0), cx.Rng(0)
