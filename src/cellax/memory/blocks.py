@@ -35,7 +35,7 @@ class Sliced(NamedTuple):
 
 # (carry, start, size, blocks of the read arrays, blocks of the rewritten ones)
 #     -> (carry, new blocks of the rewritten arrays followed by blocks of the outputs)
-Step = Callable[[Any, Any, int, list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]
+BlockStep = Callable[[Any, Any, int, list[jax.Array], list[jax.Array]], tuple[PyTree, Arrays]]
 # (carry, length, read arrays, rewritten ones) -> (carry, the rewritten arrays and then the ys)
 Scan = Callable[[Any, int, Arrays, Arrays], tuple[PyTree, Arrays]]
 
@@ -67,7 +67,7 @@ def scan_in_blocks(
 
 
 def run_in_blocks(
-    step: Step,
+    step: BlockStep,
     carry: PyTree,
     read: Sliced,
     rewritten: Sliced,

@@ -1,5 +1,8 @@
 """Optax transformations that refuse a step, with optax's signatures, states and results."""
 
+# Evaluated annotations would make cloudpickle store a copy of `jax.Array` with each closure.
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -18,7 +18,7 @@ from cellax.core.opaque import Composite
 from cellax.private_jax.internals import is_eager
 from cellax.trees.ancestors import Ancestors, ancestors_of
 
-Parts = tuple[str | None, ...]  # A path, split at its dots. None stands for a stack's index.
+PathParts = tuple[str | None, ...]  # A path, split at its dots. None stands for a stack's index.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,9 +28,9 @@ class Call:
 
     cls: type
     ancestors: Ancestors
-    inner: Mapping[object, Parts]  # The first path of each submodule, keyed by its token.
+    inner: Mapping[object, PathParts]  # The first path of each submodule, keyed by its token.
 
-    def find(self, other: "Call") -> tuple[Parts, list[object]] | None:
+    def find(self, other: "Call") -> tuple[PathParts, list[object]] | None:
         """The path of `other`'s module or its original, and the rows that each copy selected."""
         for i, (token, _) in reversed(list(enumerate(other.ancestors))):
             if token in self.inner:
@@ -141,11 +141,11 @@ def _name(call: Call, callers: list[Call]) -> str:
     return ".".join(filter(None, found[0])) or call.cls.__name__
 
 
-def _modules_in(module: Composite) -> Mapping[object, Parts]:
+def _modules_in(module: Composite) -> Mapping[object, PathParts]:
     if module._cx_derived.inner_paths is None:
-        found: dict[object, Parts] = {}
+        found: dict[object, PathParts] = {}
         seen: dict[int, object] = {}
-        pending: list[tuple[Parts, object]] = [((), module)]
+        pending: list[tuple[PathParts, object]] = [((), module)]
         while pending:
             path, node = pending.pop()
             if isinstance(node, Cell) or id(node) in seen:
