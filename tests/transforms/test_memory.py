@@ -57,6 +57,7 @@ def test_an_inner_axis_is_not_transposed():
     assert temp(cx.smap(jnp.sin, 1, 1), jnp.zeros((2048, 512, 16))) <= 4e6
 
 
+@pytest.mark.long
 def test_the_error_gives_the_least_that_would_fit(network):
     f, _, x = network
     layers = cx.LayerScan.of([build(Dense) for _ in range(20)])
