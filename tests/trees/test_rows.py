@@ -1,5 +1,7 @@
 """Rows of a stack, against a list of separate members."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -325,3 +327,24 @@ def test_the_gradient_of_a_member_is_that_in_a_list(use):
     assert_close(grid.w[1, :3], jnp.stack([member.w[...] for member in members]))
     if use != "all members":
         assert cx.inspect(stacked_step, jnp.int32(2)).temp_bytes < 20 * 4 * 16 * 16
+
+
+@pytest.mark.parametrize("static", [0, ()], ids=["known", "traced"])
+def test_a_member_that_loops_over_its_own_stack_needs_no_gradient_of_all(static):
+    def learner():
+        layers = cx.Stack(lambda: {"w": cx.Param(jax.random.normal(rng(), (16, 16)))}, 2)
+        return Bag(layers=layers, opt=cx.Optimizer(layers, optax.sgd(0.5)))
+
+    def step(member):
+        member.opt.minimize(
+            lambda: jnp.prod(jnp.stack([x["w"][...] for x in member.layers]), 0).sum()
+        )
+
+    rng = cx.Rng(0)
+    population = cx.Stack(learner, 12)
+    first, second = population.layers.w[3]
+    train = cx.jit(lambda i: step(population[i]), static_argnums=static)
+    train(3)
+    assert_close(population.layers.w[3], jnp.stack([first - second / 2, second - first / 2]))
+    made = re.findall(r"stablehlo\.(\w+).* tensor<12x2x16x16xf32>$", train.lower(3).as_text(), re.M)
+    assert not {"broadcast_in_dim", "pad", "add"} & set(made)

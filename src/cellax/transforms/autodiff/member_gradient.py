@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from cellax.base import numerics
@@ -104,15 +105,20 @@ def _passed_unchanged(eqn: JaxprEqn) -> int:
 
 
 def _perturbed_slice(added: _Perturbation, eqn: JaxprEqn, operands: Values) -> jax.Array | None:
-    """The perturbed result, if the equation takes out a single member, whichever that is."""
-    zeros, result = added.zeros, eqn.outvars[0].aval if eqn.primitive in _SLICES else None
-    if getattr(result, "shape", None) != (1,) * len(added.position) + zeros.shape:
+    """The perturbed result, if the equation takes a block from one member, whichever that is."""
+    count, zeros = len(added.position), added.zeros
+    if eqn.primitive not in _SLICES or set(eqn.params.get("strides") or [1]) != {1}:
+        return None
+    (block,) = internals.bind(eqn, operands)
+    if block.shape[:count] != (1,) * count:
         return None
     starts = eqn.params.get("start_indices", operands[1:])
+    if block.size < zeros.size:
+        sizes = block.shape[count:]
+        zeros = lax.dynamic_slice(zeros, starts[count:], sizes, allow_negative_indices=False)
     for start, length, index in zip(starts, operands[0].shape, added.position, strict=False):
         zeros = jnp.where(jnp.clip(start, 0, length - 1) == index, zeros, 0)
-    (member,) = internals.bind(eqn, operands)
-    return member + zeros.reshape(member.shape)
+    return block + zeros.reshape(block.shape)
 
 
 def _added_to_stack(added: _Perturbation | None, whole: jax.Array) -> jax.Array:
