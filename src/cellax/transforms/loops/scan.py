@@ -235,7 +235,7 @@ class _PureScan:
 
 def _block_sizes(length: int, levels: int) -> list[int]:
     """For all levels but the last. Each keeps about the `levels`-th root of `length` in carries."""
-    levels = min(levels, length.bit_length() - 1)
+    levels = min(levels, int(length).bit_length() - 1)
     if levels <= 1:
         return []
     blocks = math.ceil(length ** (1 / levels) - 1e-9)  # Rounding must not raise an exact root.
