@@ -158,9 +158,10 @@ class Normalize(Module):
         new = old + step
         error = step - (new - old)
         # Where a batch outweighs a large old average, `old + step` would lose the batch's digits.
-        outweighs, mixed = share > 0.5, (1 - share) * old[:2] + share * targets
-        new = new.at[:2].set(jnp.where(outweighs, mixed, new[:2]))
-        error = error.at[:2].set(jnp.where(outweighs, 0, error[:2]))
+        new = new.at[:2].set(
+            jnp.where(share > 0.5, (1 - share) * old[:2] + share * targets, new[:2])
+        )
+        error = error.at[:2].set(jnp.where(share > 0.5, 0, error[:2]))
         is_accepted = ((batch.count > 0) & jnp.isfinite(new).all(axis=0))[None]
         for cell, value in zip(cells, jnp.where(is_accepted, new, old), strict=True):
             cell[...] = value
