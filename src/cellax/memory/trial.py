@@ -19,6 +19,7 @@ from cellax.base import numerics, placement
 from cellax.base.placement import Sharding
 from cellax.base.types import Arrays, Aval
 from cellax.core import refs
+from cellax.core.pending import Pending
 from cellax.private_jax import internals
 from cellax.program.trace import Program, types_of
 from cellax.runtime.compiler_options import options_for
@@ -74,6 +75,7 @@ class Trial:
         known = [None if self.manual_axes else _known_sharding(x) for x in inputs]
         size = max(1, mesh.size, *(t.sharding.mesh.size for t in self.types))
         self.devices = _choose_devices(known, size)
+        _check_device_kind(program.name, self.types, self.devices[0])
         # Under `pure`, a cell may be on other devices than the value that is given for it.
         self.known = [s if s and _devices_of(s) == self.devices else None for s in known]
         self.mesh = self._concrete(mesh) if self._has_devices_for(mesh) else None
@@ -199,7 +201,8 @@ def _known_sharding(value: jax.Array | jax.Ref) -> Sharding | None:
     if numerics.is_traced(value):
         return None
     array = internals.held_array(value) if isinstance(value, jax.Ref) else value
-    return array.sharding if isinstance(array, jax.Array) and array.committed else None
+    is_placed = isinstance(array, Pending) or (isinstance(array, jax.Array) and array.committed)
+    return array.sharding if is_placed else None
 
 
 def _devices_of(sharding: Sharding) -> list[Device]:
@@ -215,6 +218,16 @@ def _choose_devices(known: Sequence[Sharding | None], size: int) -> list[Device]
     found = [[] if mesh.empty else list(mesh.devices.flat), *(_devices_of(s) for s in known if s)]
     anywhere = jax.devices()[:size] if size > 1 else jax.local_devices()[:1]
     return next((devices for devices in found if len(devices) == size), anywhere)
+
+
+def _check_device_kind(name: str, types: Sequence[Aval], device: Device) -> None:
+    """Another kind of device has another compiler, whose figures would mislead."""
+    for wanted in filter(None, (aval.sharding.mesh.abstract_device for aval in types)):
+        if wanted.device_kind != device.device_kind:
+            raise ValueError(
+                f"The budget of {name} is for {wanted.device_kind} devices, but a trace does not "
+                "say which. Call the step under jax.set_mesh(mesh)."
+            )
 
 
 def _as_one_member(fn: Flat, axis_name: Hashable, size: int) -> Flat:

@@ -48,6 +48,11 @@ def has_host_refs() -> bool:
     return jax.__version_info__ >= (0, 12)
 
 
+def only_compiles(sharding: jax.sharding.Sharding) -> bool:
+    """Whether its devices come from a description of a machine, and so can hold and run nothing."""
+    return next(iter(sharding.device_set)).client.runtime_type == "compile_only_runtime"
+
+
 def checks_values() -> bool:
     """Whether JAX may raise on a NaN after a call, when donated buffers are already gone."""
     return config.debug_nans.value or config.debug_infs.value

@@ -142,4 +142,6 @@ class Lowering:
 
 
 def _on_one_device(shardings: Sequence[jax.sharding.Sharding]) -> bool:
-    return len(set(shardings)) == 1 and shardings[0].num_devices == 1
+    """Whether calls can take the shortcuts for one device. One that only compiles has no calls."""
+    is_one = len(set(shardings)) == 1 and shardings[0].num_devices == 1
+    return is_one and not internals.only_compiles(shardings[0])

@@ -14,11 +14,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from cellax.base import placement
-from cellax.base.placement import Sharding
 from cellax.base.types import Arrays
 from cellax.core import pending, refs, scope
 from cellax.core.cell import Cell
-from cellax.core.protocol import cell_of, is_valid, ref_of
+from cellax.core.protocol import cell_of, describe, is_valid, ref_of
 from cellax.private_jax import internals
 from cellax.program.discharge import discharge
 from cellax.program.trace import Program
@@ -49,9 +48,12 @@ class Recipe:
         return [i for i in self._pruned(wanted)[1] if i < self._state_count]
 
     def compute(
-        self, wanted: Sequence[int], state: Callable[[int], jax.Array], shardings: list[Sharding]
+        self, wanted: Sequence[int], state: Callable[[int], jax.Array], shardings: list[Any]
     ) -> list[jax.Array]:
-        """The results at the sorted indices `wanted`. It calls `state(i)` only if they need it."""
+        """The results at the sorted indices `wanted`. It calls `state(i)` only if they need it.
+
+        A sharding of None leaves a result on the default device.
+        """
         if not wanted:
             return []
         jaxpr, used = self._pruned(wanted)
@@ -63,7 +65,7 @@ class Recipe:
             return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
         with self._settings():
-            if all(sharding.num_devices == 1 for sharding in shardings):
+            if all(sharding is None or sharding.num_devices == 1 for sharding in shardings):
                 # One operation at a time, like the factory: nothing large to compile.
                 return first_values(inputs)
             # On automatic axes, XLA infers the intermediate shardings from those of the results.
@@ -126,6 +128,11 @@ class FirstValues:
             self._followers.setdefault(source, []).append(reinit)
 
     def fill(self, targets: list[jax.Ref]) -> None:
+        if internals.only_compiles(targets[0].sharding):
+            raise RuntimeError(
+                f"{describe(targets[0])} is on devices that only compile, so it can have no value. "
+                "Pass the step to cx.inspect, or call its lower()."
+            )
         with self._filling():
             self._fill([cell for ref in targets if (cell := cell_of(ref)) is not None])
 

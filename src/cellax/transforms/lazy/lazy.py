@@ -26,6 +26,7 @@ from cellax.core.protocol import (
     traits,
 )
 from cellax.core.reach import reachable, reachable_cells
+from cellax.private_jax import internals
 from cellax.program.trace import Program, name_of, trace
 from cellax.transforms.lazy.first_values import FirstValues, Recipe
 from cellax.transforms.maps.vmap import vmap
@@ -100,13 +101,15 @@ def _build(
     everywhere = placement.everywhere(next(iter(shardings.values())))
 
     # Compute now what cannot be lazy: plain arrays, and writes to cells that existed before.
-    recipe = Recipe(program, None if rule else mesh)
+    # Devices that only compile can hold none of these, so then they stay on the default device.
+    target = None if internals.only_compiles(everywhere) else everywhere
+    recipe = Recipe(program, mesh if target and not rule else None)
     outer = [behind_placeholder(ref) for ref in program.refs]
     now = range(len(made), len(made) + len(plain) + len(program.written))
-    results = recipe.compute(now, lambda i: refs.load(outer[i]), [everywhere] * len(now))
+    results = recipe.compute(now, lambda i: refs.load(outer[i]), [target] * len(now))
     needed = recipe.needed_state(range(len(made))) if outer else []
     origin = FirstValues(recipe, made, {i: refs.load(outer[i]) for i in needed})
-    if mesh or rule:
+    if target and (mesh or rule):
         results[: len(plain)] = [placement.put(x, everywhere) for x in results[: len(plain)]]
     tree = _with_arrays(tree, dict(zip(map(id, plain), results, strict=False)), action)
     refs.store_all([outer[i] for i in program.written], results[len(plain) :])
