@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
+from kernels import ROWS, by_blocks, foreign, product, without_cudnn
 
 import cellax as cx
 from cellax.program.flops import count_flops, counted_equations
@@ -95,3 +98,65 @@ def test_each_product_comes_with_the_equations_around_it():
     program = jax.make_jaxpr(lambda x: layer(steps(jax.jit(layer), 3)(x)))(X)
     found = [([e.primitive.name for e in c.around], c.flops) for c in counted_equations(program)]
     assert found == [(["scan", "jit"], 3 * ONE), ([], ONE)]
+
+
+TALL = jnp.ones((4 * ROWS, 16))
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, lambda f: lambda x: jax.vmap(f)(jnp.stack([x, x, x]))]
+)
+def test_a_pallas_kernel_counts_its_whole_grid(transform):
+    kernel, plain = transform(lambda x: by_blocks(product, x, W)), transform(lambda x: x @ W)
+    assert flops(kernel, TALL) == flops(plain, TALL) > 0
+
+
+def test_a_pallas_kernel_counts_its_own_estimate():
+    estimate = pl.CostEstimate(flops=123, transcendentals=0, bytes_accessed=0)
+    step = steps(lambda x: by_blocks(product, x, W, cost_estimate=estimate)[0], 2)
+    assert flops(step, TALL) == 2 * 123
+
+
+def while_positive(x, w):
+    return [lax.while_loop(lambda x: x.sum() > 0, lambda x: x @ w, x)]
+
+
+BLOCK = 2 * ROWS * 16 * 16
+UNKNOWN = {
+    "FFI": (lambda x: foreign(x, W), 0),
+    "no product": (lambda x: by_blocks(lambda x, w: [x], x, W), 0),
+    "while": (lambda x: by_blocks(while_positive, x, W), 4 * BLOCK),
+    "traced grid": (lambda x: by_blocks(product, x, W, blocks=x.argmax()), BLOCK),
+}
+
+
+@pytest.mark.parametrize(("fn", "seen"), UNKNOWN.values(), ids=UNKNOWN)
+def test_a_kernel_of_unknown_cost_counts_what_it_shows_or_else_a_guess(fn, seen):
+    program = jax.make_jaxpr(steps(lambda x: fn(x)[0], 3))(TALL)
+    assert count_flops(program) == 3 * seen
+    assert [each.flops for each in counted_equations(program, lambda _: 10**9)] == [3 * 10**9]
+
+
+MASKS = {
+    "none": ({}, np.ones((32, 32))),
+    "causal": ({"is_causal": True}, np.tri(32)),
+    "window": ({"is_causal": True, "local_window_size": (4, 0)}, np.tri(32) - np.tri(32, k=-5)),
+}
+
+
+@pytest.mark.parametrize(("options", "seen"), MASKS.values(), ids=MASKS)
+def test_cudnn_attention_counts_as_xlas_on_the_pairs_that_it_sees(options, seen):
+    def total(implementation):
+        return lambda q, kv: jax.nn.dot_product_attention(
+            q, kv, kv, implementation=implementation, **options
+        ).sum()
+
+    args = jnp.ones((3, 32, 4, 8), "bfloat16"), jnp.ones((3, 32, 2, 8), "bfloat16")
+    with without_cudnn():
+        forward = flops(total("cudnn"), *args)
+        both = flops(jax.value_and_grad(total("cudnn"), (0, 1)), *args)
+    assert forward == flops(total("xla"), *args) * seen.mean()
+    # Unlike XLA's, its backward pass computes the scores again, which is half a forward pass.
+    assert (
+        both == flops(jax.value_and_grad(total("xla"), (0, 1)), *args) * seen.mean() + forward / 2
+    )

@@ -86,7 +86,7 @@ class Inspection:
 
     @functools.cached_property
     def flops(self) -> int:
-        """Of products and convolutions: two for each multiply-add, times the lengths of loops."""
+        """Of products, convolutions and kernels: two for each multiply-add, in every round."""
         return count_flops(self._program.jaxpr)
 
     def summary(self) -> str:

@@ -18,12 +18,15 @@ from cellax.program.primitives import (
     Saves,
     all_equations,
     inner_programs,
+    is_kernel,
     lookup,
     touches_refs,
 )
 
 # The cost of recomputing one byte, in FLOPs. It is low, since XLA fuses most such work.
 _FLOPS_FOR_A_BYTE = 0.5
+# The same for a kernel of unknown cost. It is more than for any usual product, so it is kept first.
+_FLOPS_FOR_A_KERNELS_BYTE = 2**14
 # We expect XLA to recompute an elementwise result from this many arrays, of this relative size.
 _MOST_FUSED_SOURCES, _MOST_FUSED_GROWTH = 7, 1.25
 
@@ -52,7 +55,8 @@ class Footprint:
         self.operands = [variables(eqn.invars) for eqn in self.eqns]
         self.last_use = {var: i for i, operands in enumerate(self.operands) for var in operands}
         self.size = {var: bytes_of(var) for var in (*self.producer, *self.carried)}
-        self.flops = [sum(counted.flops for counted in counted_in(eqn)) for eqn in self.eqns]
+        self.flops = [sum(each.flops for each in counted_in(eqn, _guess)) for eqn in self.eqns]
+        self.kernels = frozenset(i for i, eqn in enumerate(self.eqns) if is_kernel(eqn))
         self.differentiated = self._find_differentiated(wanted)
         self.residuals = [self._residuals(i) for i in range(len(self.eqns))]
         self.sources: dict[Var, set[Var]] = {}
@@ -78,6 +82,8 @@ class Footprint:
         eqn, operands = self.eqns[i], self.operands[i]
         if i not in self.differentiated:
             return []
+        if i in self.kernels:  # Its rule may save anything that it computes, as attention's does.
+            return [*operands, *eqn.outvars]
         match lookup(eqn).saves:
             case Saves.RESULTS:
                 return list(eqn.outvars)
@@ -97,9 +103,13 @@ class Footprint:
 
     def _stored(self, i: int) -> set[Var]:
         """The arrays that XLA really keeps for an equation's residuals, after fusion."""
-        if lookup(self.eqns[i]).role is Role.PRODUCT:  # Nothing is fused into a product.
+        if self.is_costly(i):  # Nothing is fused into a product or a kernel.
             return set(self.residuals[i])
         return set().union(*(self.sources.get(var, {var}) for var in self.residuals[i]))
+
+    def is_costly(self, i: int) -> bool:
+        """Whether it is a product or a kernel, whose results a checkpoint may keep."""
+        return i in self.kernels or lookup(self.eqns[i]).role is Role.PRODUCT
 
     def bytes(self, values: Iterable[Var]) -> int:
         return sum(self.size.get(var, 0) for var in values)
@@ -180,6 +190,10 @@ class Footprint:
             spans.append(range(previous[stop], stop))
             stop = previous[stop]
         return spans
+
+
+def _guess(kernel: JaxprEqn) -> int:
+    return _FLOPS_FOR_A_KERNELS_BYTE * sum(map(bytes_of, kernel.outvars))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:

@@ -1,7 +1,7 @@
 """Finds the checkpointing plans for a gradient for which no other is both smaller and cheaper.
 
 A plan cuts the program into segments. A segment has no checkpoint, or one that saves only its
-costliest matrix products. A loop or branch that is a segment by itself has plans for its bodies.
+costliest products and kernels. A loop or branch that is its own segment has plans for its bodies.
 """
 
 import math
@@ -16,7 +16,6 @@ from cellax.program.flops import runs_of
 from cellax.program.primitives import (
     Atom,
     Body,
-    Role,
     Saves,
     can_open,
     is_scan,
@@ -221,7 +220,7 @@ def _products_to_keep(footprint: Footprint, span: range) -> list[frozenset[int]]
     density = {
         i: footprint.flops[i] / max(1, footprint.bytes(footprint.eqns[i].outvars))
         for i in span
-        if lookup(footprint.eqns[i]).role is Role.PRODUCT
+        if footprint.is_costly(i)
     }
     order = sorted(density, key=density.__getitem__)
     starts = [n for n, i in enumerate(order) if not n or density[i] > density[order[n - 1]]]
@@ -229,7 +228,13 @@ def _products_to_keep(footprint: Footprint, span: range) -> list[frozenset[int]]
         starts = list(range(len(order)))
     elif len(starts) > _MOST_PRODUCT_SETS:
         starts = starts[:: -(-len(starts) // _MOST_PRODUCT_SETS)]
-    return [*(frozenset(order[n:]) for n in starts), frozenset()]
+    # A checkpoint's policy cannot tell one kernel from another, so it keeps all or none.
+    kernels = footprint.kernels.intersection(span)
+    sets = (frozenset(order[n:]) for n in starts)
+    return [
+        *dict.fromkeys(kept | kernels if kept & kernels else kept for kept in sets),
+        frozenset(),
+    ]
 
 
 def _followed_by(first: Need, rest: Need) -> Need:

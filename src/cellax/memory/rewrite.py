@@ -19,9 +19,9 @@ from cellax.program import primitives
 from cellax.program.annotations import Loop, Rounds
 from cellax.program.evaluate import Environment, bind, context_of, evaluate, last_uses, step_into
 from cellax.program.inline import inline
-from cellax.program.primitives import AnyJaxpr, Role, is_scan, lookup
+from cellax.program.primitives import AnyJaxpr, Role, is_kernel, is_scan, lookup
 from cellax.program.rules import Function, Values
-from cellax.runtime.compiler_options import KEEP_NAMED, KEPT
+from cellax.runtime.compiler_options import KEEP_NAMED, KEPT, keep_kernels_too
 
 Loss = TypeVar("Loss", bound=Callable[[Any], tuple[PyTree, PyTree]])
 
@@ -97,7 +97,8 @@ def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -
     for segment in plan.segments():
         eqns = [jaxpr.eqns[i] for i in segment.span]
         kept = {jaxpr.eqns[i] for i in segment.kept or ()}
-        hook = functools.partial(_run_equation, segment, kept)
+        kernels = set(filter(is_kernel, kept))
+        hook = functools.partial(_run_equation, segment, kept - kernels)
         if segment.kept is not None:
             inside = [eqn for eqn in eqns if eqn.outvars]
             made = (var for eqn in inside for var in eqn.outvars)
@@ -105,7 +106,8 @@ def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -
             part = functools.partial(_run_part, values, inside, hook, handed_on)
             # A whole step of a scan needs no barrier, since its two runs are in different loops.
             is_step = in_loop and len(eqns) == len(jaxpr.eqns)
-            results = jax.checkpoint(part, policy=KEEP_NAMED, prevent_cse=not is_step)()
+            policy = keep_kernels_too if kernels else KEEP_NAMED
+            results = jax.checkpoint(part, policy=policy, prevent_cse=not is_step)()
             values.known.update(zip(handed_on, results, strict=True))
             eqns = [eqn for eqn in eqns if not eqn.outvars]
         values.run(eqns, hook)
@@ -172,10 +174,13 @@ def _scan_in_blocks(
 def _phrases(plan: Plan, jaxpr: Jaxpr) -> Iterator[str]:
     if recomputed := [segment for segment in plan.segments() if segment.kept is not None]:
         steps = [jaxpr.eqns[i] for segment in recomputed for i in segment.span]
-        products = sum(lookup(eqn).role is Role.PRODUCT for eqn in steps)
+        kernels = sum(map(is_kernel, steps))
+        costly = kernels + sum(lookup(eqn).role is Role.PRODUCT for eqn in steps)
         kept = sum(len(segment.kept or ()) for segment in recomputed)
         checkpoints = f"{len(recomputed)} checkpoint{'s' * (len(recomputed) > 1)}"
-        keeping = f", keeping {kept} of {products} products" if kept else ""
+        keeping = (
+            f", keeping {kept} of {costly} products{' and kernels' * bool(kernels)}" if kept else ""
+        )
         yield f"{checkpoints} around {len(steps)} of {len(jaxpr.eqns)} operations{keeping}"
     for _, span, _, inside in plan.segments():
         if inside and inside.need.cost:

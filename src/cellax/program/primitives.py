@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,7 +45,8 @@ class Role(enum.Enum):
     CONTROL_FLOW = enum.auto()
     CUSTOM_RULE = enum.auto()  # The rule would miss a ref, so it may be handed none.
     CALLBACK = enum.auto()
-    PRODUCT = enum.auto()  # A matrix product or a convolution. Only these count as FLOPs.
+    PRODUCT = enum.auto()  # A matrix product or a convolution.
+    KERNEL = enum.auto()  # Code that XLA calls and cannot look into, from Pallas, cuDNN or the FFI.
     ELEMENTWISE = enum.auto()  # XLA fuses it into its user, so to repeat it takes no memory.
 
 
@@ -65,7 +67,7 @@ class Primitive:
     rule: Callable[..., rules.Values] = rules.with_real_refs  # Runs it with values for its refs.
     bodies: Callable[[JaxprEqn], list[Body]] = lambda _: []
     use: Use = Use.NONE  # What an access does.
-    multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product.
+    multiply_adds: Callable[[JaxprEqn], int] | None = None  # Of a product, or a known kernel.
     update_at: int = 0  # If it changes a part of its first operand: which operand holds the part.
     saves: Saves = Saves.OPERANDS
     is_pointwise: bool = False  # Each entry of its result comes from that entry of its operands.
@@ -111,6 +113,18 @@ def _convolution(eqn: JaxprEqn) -> int:
     return math.prod(out) * taps // math.prod(eqn.params["lhs_dilation"])
 
 
+def _attention(key_products: int, value_products: int, eqn: JaxprEqn) -> int:
+    """cuDNN skips the pairs of a query and a key that a causal mask or a window hides."""
+    query, key, value = _shapes(*eqn.invars[:3])
+    axis = 1 + eqn.params["layout"]  # Of the positions. It is 1 in "BTNH", and 2 in "BNTH".
+    queries, keys, window = query[axis], key[axis], eqn.params["sliding_window_length"]
+    pairs = queries * keys
+    if window or "CAUSAL" in eqn.params["mask_type"].name:
+        pairs = sum(min(row + 1, keys, window or keys) for row in range(queries))
+    widths = key_products * key[-1] + value_products * value[-1]
+    return query[0] * query[3 - axis] * pairs * widths
+
+
 def _shapes(*atoms: Any) -> list[tuple[int, ...]]:
     return [atom.aval.shape for atom in atoms]
 
@@ -125,6 +139,8 @@ _FUNCTIONS = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbr
     rem round sin sinh tan tanh zeta"""
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _CALLBACKS = "debug_callback debug_print io_callback pure_callback"
+_KERNELS = """dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper ffi_call
+    mosaic_gpu_p pallas_call scaled_matmul_wrapper triton_kernel_call"""
 _PLAIN_CALL = Primitive(Role.CALL, rules.call, _body("call_jaxpr"))
 _CUSTOM_RULE = Primitive(Role.CUSTOM_RULE)
 _UNKNOWN = Primitive(Role.UNKNOWN)
@@ -156,6 +172,14 @@ TABLE: dict[str, Primitive] = {
     primitives.dot_general_p.name: Primitive(Role.PRODUCT, multiply_adds=_dot),
     "ragged_dot_general": Primitive(Role.PRODUCT, multiply_adds=_ragged_dot),
     primitives.conv_general_dilated_p.name: Primitive(Role.PRODUCT, multiply_adds=_convolution),
+    "dot_product_attention_fwd_wrapper": Primitive(
+        Role.KERNEL, multiply_adds=functools.partial(_attention, 1, 1)
+    ),
+    # It computes the scores again, and two gradients for each product of the forward pass.
+    "dot_product_attention_bwd_wrapper": Primitive(
+        Role.KERNEL, multiply_adds=functools.partial(_attention, 3, 2)
+    ),
+    **dict.fromkeys(_KERNELS.split(), Primitive(Role.KERNEL)),
     **dict.fromkeys(_CALLBACKS.split(), Primitive(Role.CALLBACK)),
     **dict.fromkeys(_MOVES.split(), Primitive(Role.ELEMENTWISE)),
     **dict.fromkeys(_SCATTERS.split(), Primitive(Role.UNKNOWN, update_at=2)),
@@ -232,6 +256,15 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(internals.params_of(eqn)):
             yield from all_equations(inner)
+
+
+def is_kernel(eqn: JaxprEqn) -> bool:
+    """Also if it wraps one in a way that no plan can cut through, as a custom rule does."""
+    role = lookup(eqn).role
+    if role not in (Role.CUSTOM_RULE, Role.UNKNOWN):
+        return role is Role.KERNEL
+    inner = (inner for body in inner_programs(eqn) for inner in all_equations(body))
+    return any(lookup(each).role is Role.KERNEL for each in inner)
 
 
 def has_control_flow(program: AnyJaxpr) -> bool:
