@@ -50,7 +50,8 @@ def has_host_refs() -> bool:
 
 def only_compiles(sharding: jax.sharding.Sharding) -> bool:
     """Whether its devices come from a description of a machine, and so can hold and run nothing."""
-    return next(iter(sharding.device_set)).client.runtime_type == "compile_only_runtime"
+    device: Any = next(iter(sharding.device_set))
+    return device.client.runtime_type == "compile_only_runtime"
 
 
 def checks_values() -> bool:
