@@ -19,6 +19,12 @@ test: lint
 test-long: $(VENV)/.dev
 	$(PYTEST) --maxprocesses 8 -m long $(ARGS)
 
+# Compiles for an H100, with no GPU. Its environment is its own, and needs Python 3.12 or later.
+.PHONY: test-gpu-compiler
+test-gpu-compiler:
+	$(MAKE) VENV=.venv-gpu-compiler .venv-gpu-compiler/.test-gpu-compiler
+	JAX_PLATFORMS=cpu .venv-gpu-compiler/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal tests/gpu $(ARGS)
+
 soak: $(VENV)/.dev
 	CELLAX_SOAK=$(SOAK) $(PYTEST) tests/oracle tests/life tests/calls tests/budgets $(ARGS)
 

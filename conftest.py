@@ -21,6 +21,7 @@ jax.config.update("jax_traceback_in_locations_limit", 1)
 gc.set_threshold(50_000)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+collect_ignore = ["tests/gpu"]  # It needs the CUDA plugin, so it runs only where it is named.
 
 
 @pytest.fixture(autouse=True)

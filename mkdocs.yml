@@ -18,6 +18,7 @@ nav:
       - populations.md
       - threads.md
       - scaling.md
+      - cluster.md
       - fine-tuning.md
       - interop.md
       - solvers.md

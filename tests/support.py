@@ -19,6 +19,7 @@ from cellax.private_jax.direct_call import direct_calls_work
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GPU_PAGE = ROOT / "docs/cluster.md"  # Its code needs the CUDA plugin, so `tests/gpu/` runs it.
 
 _compiles = []
 jax.monitoring.register_event_duration_secs_listener(

@@ -15,7 +15,7 @@ import test_examples
 import test_llm
 import test_processes
 import test_resnet
-from support import PAGES, ROOT, commands_in, in_new_process, run_page
+from support import GPU_PAGE, PAGES, ROOT, commands_in, in_new_process, run_page
 
 import cellax as cx
 
@@ -91,7 +91,9 @@ def test_the_code_in_the_readme_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if p != GPU_PAGE], ids=lambda page: page.name
+)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
@@ -113,7 +115,8 @@ def test_the_code_in_the_docs_runs_on_one_device(tmp_path, monkeypatch):
         warnings.simplefilter("error", cx.CellWarning)
         assert jax.device_count() == 1
         for page in support.PAGES:
-            support.run_page(page)
+            if page != support.GPU_PAGE:
+                support.run_page(page)
         """
     in_new_process(code, JAX_PLATFORMS="cpu")
 

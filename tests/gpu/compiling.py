@@ -67,6 +67,8 @@ class Made:
         self.temporaries = self.memory.temp_size_in_bytes
         self.donated = self.memory.alias_size_in_bytes
         self.text = executable.as_text()  # The optimised HLO.
+        self.results = len(jax.tree.leaves(executable.output_shardings))
+        self.results_in_place = self.text.partition("\n")[0].count("-alias)")
 
     @functools.cached_property
     def thunks(self):
