@@ -1,16 +1,20 @@
-"""XLA's figures for the step of a model of 7B parameters on 64 virtual devices. Nothing runs."""
+"""XLA's figures for the step of a model of 7B parameters on 64 H100s. It needs no GPU."""
 
 import argparse
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import P
+from jax.experimental import topologies
 
 import cellax as cx
 
 DEVICES, LAYERS, WIDTH, HEADS, HIDDEN, WORDS, TOKENS = 64, 32, 4096, 32, 11008, 32000, 4096
 MICROBATCHES, QUERIES = 4, 256
+CARD = Path(__file__).parents[2] / "examples/h100.txtpb"
 
 
 def by_rows(x: jax.Array) -> jax.Array:
@@ -18,7 +22,7 @@ def by_rows(x: jax.Array) -> jax.Array:
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Causal attention, one block of queries at a time, since the CPU has no fused attention."""
+    """Causal attention, by blocks of queries, since cuDNN gives no figures with no GPU."""
 
     def block(start: jax.Array, q: jax.Array) -> tuple[jax.Array, jax.Array]:
         mask = jnp.arange(TOKENS) <= start + jnp.arange(QUERIES)[:, None]
@@ -73,10 +77,14 @@ def along_last_axis(path: str, cell: cx.Cell) -> P:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    jax.config.update("jax_num_cpu_devices", DEVICES)
-    with jax.set_mesh(jax.make_mesh((DEVICES,), ("data",), (jax.sharding.AxisType.Auto,))):
+    cluster = topologies.get_topology_desc(
+        platform="cuda", target_config=CARD.read_text(), topology=f"1x{DEVICES // 8}x8"
+    )
+    with jax.set_mesh(jax.sharding.Mesh(np.array(cluster.devices), ("data",))):
         learner = cx.lazy(Learner, along_last_axis)
         shape = (DEVICES * MICROBATCHES, TOKENS + 1)
-        step = cx.inspect(learner.train, jax.ShapeDtypeStruct(shape, "int32", sharding=P("data")))
-        print(step.summary())
-        print(f"On each device: {step.temp_bytes / 1e9:.1f} GB of temporaries")
+        tokens = jax.ShapeDtypeStruct(shape, "int32", sharding=P("data"))
+        print(cx.inspect(learner.train, tokens).summary())
+        memory = Learner.train.lower(learner, tokens).compile().memory_analysis()
+    print(f"Cells and tokens on each device: {memory.argument_size_in_bytes / 1e9:.2f} GB")
+    print(f"Temporaries on each device: {memory.temp_size_in_bytes / 1e9:.1f} GB")
