@@ -38,6 +38,21 @@ with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), ("x",))):
     cx.shard(tree, lambda path, _: jax.P("x") if path == "w" else jax.P())
 cx.write(tree["w"], 0.0), cx.load(f"whole{rank}", tree)
 print("sum", cx.jit(lambda: tree["w"][...].sum())())
+with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), ("x",))):
+    cx.shard(tree, lambda path, _: jax.P())
+    if rank == 0:
+        from jax._src import compiler
+        compile, sizes = compiler.compile_or_get_cached, []
+        def counting(backend, module, devices, *rest, **options):
+            sizes.append(devices.size)
+            return compile(backend, module, devices, *rest, **options)
+        compiler.compile_or_get_cached = counting
+        cx.save("alone", tree), cx.read(tree)
+        assert np.asarray(tree["w"]).tolist() == [0, 1, 2, 3] and float(tree["w"][2]) == 2
+        assert sizes and set(sizes) == {1}, sizes
+        assert open("alone", "rb").read() == open("whole0", "rb").read()
+    print("still in step", cx.jit(lambda w: tree["w"][...] @ w)(tree["w"][...]))
+    cx.shard(tree["w"], lambda *_: jax.P("x"))
 try:
     cx.save("spread", tree)
 except ValueError as error:
@@ -46,7 +61,7 @@ except ValueError as error:
 
 
 @pytest.mark.long
-def test_across_processes_shard_and_load_work_and_save_points_to_orbax(tmp_path):
+def test_across_processes_shard_load_and_reading_alone_work_and_save_points_to_orbax(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         command = [sys.executable, "-c", WORKER, f"127.0.0.1:{probe.getsockname()[1]}"]
@@ -57,7 +72,8 @@ def test_across_processes_shard_and_load_work_and_save_points_to_orbax(tmp_path)
     try:
         for worker in workers:
             assert re.search(
-                r"(?s)sum 6.0.*several processes.*Orbax", worker.communicate(timeout=120)[0]
+                r"(?s)sum 6.0.*in step 14.0.*several processes.*Orbax",
+                worker.communicate(timeout=120)[0],
             )
     finally:
         for worker in workers:

@@ -92,7 +92,9 @@ class Cell(Opaque):
                 return refs.load(ref)[idx]
             with refs.locked([ref]), keeping(self.dtype):
                 # Copy only the part: `jnp` may return the array itself for a trivial index.
-                return refs.held(ref)[idx].copy()
+                if any(isinstance(entry, jax.Array) for entry in jax.tree.leaves(idx)):
+                    return refs.held(ref)[idx].copy()
+                return refs.from_buffer(ref, lambda value: value[idx].copy())
 
     def set(self, value: object, idx: Index = ...) -> None:
         """Writes `value` at `idx`, broadcast and cast to the cell's dtype."""

@@ -202,11 +202,24 @@ def is_on_host(ref: jax.Ref) -> bool:
 
 
 def _copy_out(ref: jax.Ref) -> jax.Array:
-    value = held(ref)
-    with _keeping_type(value):
+    def copy(value: jax.Array) -> jax.Array:
         # As in a trace, a cell in host memory is read onto its devices.
         sharding = value.sharding.with_memory_kind("device") if is_on_host(ref) else value.sharding
-        return _copier(sharding)(value)
+        with _keeping_type(value):
+            return _copier(sharding)(value)
+
+    return from_buffer(ref, copy)
+
+
+def from_buffer(ref: jax.Ref, read: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`read` of a locked ref's buffer. If each process has all of it, none involves the others."""
+    value = held(ref)
+    if value.is_fully_addressable or not value.is_fully_replicated:
+        return read(value)
+    with _keeping_type(value):
+        parts = [read(shard.data) for shard in value.addressable_shards]
+        whole = placement.everywhere(value.sharding)
+        return jax.make_array_from_single_device_arrays(parts[0].shape, whole, parts)
 
 
 def check_width(ref: jax.Ref) -> None:
