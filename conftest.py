@@ -31,6 +31,12 @@ def _names_for_docstrings(doctest_namespace, request, monkeypatch):
     doctest_namespace.update(cx=cx, jax=jax, jnp=jnp, np=np, optax=optax)
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Has `atomic` trace what it would for a GPU, which any device can run."""
+    monkeypatch.setattr("cellax.transforms.atomic.commit.runs_on_cpu", lambda _: False)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     """JAX's caches grow large, and the collector need not walk them again and again."""

@@ -55,6 +55,17 @@ def test_random_programs(start, record_property):
     record_property("programs", outcomes)
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("part", range(max(COUNT // 500, 3)))
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_random_programs_with_the_guard_of_a_gpu(part):
+    cases = (case for case in programs.cases(f"{SEED}, part {part}") if "atomic" in repr(case))
+    for case in itertools.islice(cases, 8):
+        if error := error_of(case):
+            error.add_note(f"The program: {case}\nShrunk: {shrunk(case, error)}")
+            raise error
+
+
 def test_the_programs_differ_and_hold_every_statement():
     cases, others = first_cases("one", 2000), first_cases("another", 2000)
     texts = {repr((case.outer, case.program)) for case in cases}

@@ -3,6 +3,7 @@
 | To | Use |
 |---|---|
 | Get its ref, or the cell of a ref | `ref_of`, `type_of`, `cell_of`, `behind_placeholder` |
+| Learn which devices it is on | `known_sharding`, `runs_on_cpu` |
 | Name it in an error | `describe`, `give_name` |
 | Ask how to treat it | `traits`, `treat_as_weight` |
 | Tell which of its axes are a stack's | `stack_depths`, `set_stack_depths` |
@@ -14,7 +15,8 @@
 A `View` reads and writes through another cell, and has that cell's ref, name and traits.
 """
 
-from collections.abc import Hashable, Iterator
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeGuard
 
 import jax
@@ -22,7 +24,7 @@ import jax
 from cellax.base.numerics import is_key, is_traced
 from cellax.base.placement import Sharding, keeping
 from cellax.base.types import Aval
-from cellax.core import pending, refs
+from cellax.core import pending, refs, scope
 from cellax.core.cell import Cell
 from cellax.core.merges import Merge
 from cellax.core.view import View
@@ -54,6 +56,23 @@ def cell_of(ref: jax.Ref) -> Cell | None:
 def behind_placeholder(ref: jax.Ref) -> jax.Ref:
     """The ref that the same cell has on the current mesh."""
     return ref if (cell := cell_of(ref)) is None else ref_of(cell)
+
+
+def known_sharding(ref: jax.Ref) -> Sharding | None:
+    """Where the ref's cell lies, even under a trace. None for a cell that a trace has made."""
+    own = None if (cell := cell_of(ref)) is None else cell._ref
+    return None if own is None or is_traced(own) else own.sharding
+
+
+def runs_on_cpu(targets: Iterable[jax.Ref] = ()) -> bool:
+    """Whether the current trace, which uses these refs, is for a CPU. Use it only for speed."""
+    if device := jax.sharding.get_abstract_mesh().abstract_device:
+        return device.device_kind == "cpu"
+    others = scope.current.scope.accessed.values() if scope.current.scope else ()
+    for sharding in filter(None, map(known_sharding, itertools.chain(targets, others))):
+        devices: set[Any] = sharding.device_set
+        return next(iter(devices)).platform == "cpu"
+    return jax.default_backend() == "cpu"
 
 
 def describe(cell: Cell | jax.Ref) -> str:
@@ -129,8 +148,9 @@ def rebind(cell: Cell, value: jax.Array) -> None:
 def leave_pending(cell: Cell, aval: Aval, sharding: Sharding, origin: pending.LazyOrigin) -> None:
     """Gives the cell a new ref with no value, which `origin` will fill."""
     with keeping(aval.dtype):
-        typed = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
-        ref = internals.placeholder_ref(jax.ref.AbstractRef(jax.typeof(typed), kind=cell._kind))
+        typed = jax.typeof(jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding))
+    space = None if typed.memory_space is jax.memory.Space.Device else typed.memory_space
+    ref = internals.placeholder_ref(jax.ref.AbstractRef(typed, space, kind=cell._kind))
     if is_key(aval.dtype):
         aval = jax.eval_shape(jax.random.key_data, aval)
     internals.hold(ref, pending.Pending(aval.shape, aval.dtype, sharding, origin))

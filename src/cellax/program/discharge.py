@@ -5,29 +5,26 @@ rules, and carries refs that are only read through a loop, whose gradient then s
 once for every step. Here a loop or branch carries only what it writes.
 """
 
+import functools
+
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from cellax.base.types import Arrays
 from cellax.private_jax import internals
-from cellax.program.evaluate import bind, evaluate, step_into
-from cellax.program.primitives import AnyJaxpr
+from cellax.program.evaluate import Hook, bind, evaluate, step_into
 from cellax.program.rules import Box, Values
 
 
 def discharge(
-    program: ClosedJaxpr, state: Arrays, arrays: Arrays
+    program: ClosedJaxpr, state: Arrays, arrays: Arrays, hook: Hook = bind
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The outputs of a program whose first inputs are refs, and those refs' last values."""
     boxes = [Box(value) for value in state]
-    return list(_run(program, [*boxes, *arrays])), [box.value for box in boxes]
 
+    def without_refs(eqn: JaxprEqn, operands: Values) -> Values:
+        if internals.has_ref_effects(eqn) or any(isinstance(x, Box) for x in operands):
+            return step_into(eqn, operands, functools.partial(evaluate, hook=without_refs))
+        return hook(eqn, operands)
 
-def _run(program: AnyJaxpr, inputs: Values) -> Values:
-    return evaluate(program, inputs, _without_refs)
-
-
-def _without_refs(eqn: JaxprEqn, operands: Values) -> Values:
-    if internals.has_ref_effects(eqn) or any(isinstance(x, Box) for x in operands):
-        return step_into(eqn, operands, _run)
-    return bind(eqn, operands)
+    return list(evaluate(program, [*boxes, *arrays], without_refs)), [box.value for box in boxes]

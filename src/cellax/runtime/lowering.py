@@ -13,11 +13,11 @@ from cellax.base.types import Arrays, Aval
 from cellax.core import refs
 from cellax.private_jax import internals
 from cellax.private_jax.direct_call import DirectCall
-from cellax.program.discharge import discharge
 from cellax.program.effects import refuse_cells_in_callbacks
 from cellax.program.trace import Program
 from cellax.runtime.cache import ProgramCache
 from cellax.runtime.compiler_options import options_for
+from cellax.runtime.host_memory import discharge_on_device
 
 
 class Calls(NamedTuple):
@@ -96,20 +96,14 @@ def _run_on_buffers(
         jax.random.wrap_key_data(bits, dtype=aval.dtype) if numerics.is_key(aval.dtype) else bits
         for bits, aval in zip(inputs[:state_count], jaxpr.in_avals, strict=False)
     ]
-    state = [_in_memory(value, jax.memory.Space.Device) for value in state]
-    outputs, last = discharge(jaxpr, state, inputs[state_count:])
-    new = [_as_cell(last[i], jaxpr.in_avals[i]) for i in written]
+    outputs, last = discharge_on_device(jaxpr, state, inputs[state_count:])
+    # A direct call trusts the layouts of cells. This copy is free, and ends a layout constraint.
+    new = [last[i] if _is_on_host(last[i]) else last[i].copy() for i in written]
     return [*(jax.random.key_data(x) if numerics.is_key(x.dtype) else x for x in new), *outputs]
 
 
-def _as_cell(value: jax.Array, ref: jax.ref.AbstractRef) -> jax.Array:
-    """Gives `value` the cell's memory space and layout, which a direct call does not check."""
-    # The copy is free, and ends a layout constraint.
-    return _in_memory(value.copy(), ref.memory_space or jax.memory.Space.Device)
-
-
-def _in_memory(value: jax.Array, space: Any) -> jax.Array:
-    return value if jax.typeof(value).memory_space == space else jax.device_put(value, space)
+def _is_on_host(value: jax.Array) -> bool:
+    return jax.typeof(value).memory_space == jax.memory.Space.Host
 
 
 class Lowering:

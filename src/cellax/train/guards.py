@@ -15,6 +15,7 @@ from cellax.arguments.checks import check_callback, check_flag, check_function, 
 from cellax.arguments.training import check_most_errors, check_transformation
 from cellax.base import numerics
 from cellax.base.types import Kwargs
+from cellax.core.protocol import runs_on_cpu
 from cellax.runtime.run import run_compiled
 
 
@@ -78,14 +79,13 @@ def is_safe(grads: optax.Updates) -> jax.Array:
     def squares() -> list[jax.Array]:
         return [jnp.square(jnp.abs(g).astype(jnp.float32)) for g in floats]
 
+    def one_by_one() -> jax.Array:
+        return jnp.array([jnp.isfinite(square).all() for square in squares()], bool).all()
+
+    if not (floats and runs_on_cpu()):  # A GPU may make the host wait for a branch.
+        return one_by_one()
     # A sum is the quickest pass, and if it is finite, so is each of its terms.
     quick = jnp.isfinite(sum(square.sum() for square in squares()))
-    if not floats:
-        return quick
-
-    def one_by_one() -> jax.Array:
-        return jnp.array([jnp.isfinite(square).all() for square in squares()]).all()
-
     return jax.lax.cond(quick, lambda: quick, one_by_one)
 
 

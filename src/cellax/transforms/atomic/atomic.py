@@ -9,18 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.arguments.checks import check_callback
-from cellax.base import numerics, placement
-from cellax.base.placement import as_type
-from cellax.base.types import Args, Arrays, Kwargs, PyTree
+from cellax.base import numerics
+from cellax.base.types import Args, Kwargs
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import Use
-from cellax.diagnose.replay import drawn_from, packed
-from cellax.program.annotations import Checked, annotate_arrays
-from cellax.program.trace import Program, name_of, trace_call
+from cellax.program.trace import name_of, trace_call
 from cellax.runtime.as_python import call_on_arrays, try_as_python
 from cellax.runtime.run import run
-from cellax.transforms.atomic.deferring import Deferred
-from cellax.transforms.atomic.finite_check import non_finite_flags
+from cellax.transforms.atomic.commit import all_or_none
 from cellax.transforms.atomic.verdict import Verdict
 from cellax.transforms.transformed import Transformed
 from cellax.trees.naming import paths_in_call
@@ -69,11 +65,9 @@ class _Atomic(Transformed):
         program, arrays = (
             trace_call(done.commit, (), {}) if done else trace_call(checked, args, kwargs)
         )
-        watched = (
-            [] if self._check else [i for i in program.written if _is_checked(program.refs[i])]
-        )
+        watched = [i for i in program.written if not self._check and _is_checked(program.refs[i])]
         names = _names_of([program.refs[i] for i in watched], self._fn, args, kwargs)
-        pure = functools.partial(_all_or_none, program, watched, names, self._check is not None)
+        pure = functools.partial(all_or_none, program, watched, names, self._check is not None)
         uses = list(program.uses)
         for i in watched:
             uses[i] |= Use.CHECK
@@ -98,61 +92,6 @@ def _as_decision(answer: object) -> jax.Array:
     return jnp.asarray(answer)
 
 
-def _all_or_none(
-    program: Program,
-    watched: list[int],
-    names: tuple[str, ...],
-    has_check: bool,
-    state: list[jax.Array],
-    arrays: list[jax.Array],
-) -> tuple[PyTree, Arrays]:
-    undone = [i for i in program.written if _rolls_back(program.refs[i])]
-    kept = [i for i in program.written if i not in undone]
-    keys = packed([state[i] for i in drawn_from(program)], names)
-
-    def pure(state: list[jax.Array], arrays: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
-        outputs, new = program(state, arrays)
-        changes = dict(zip(program.written, new, strict=True))
-        return (outputs, [changes[i] for i in kept]), [changes[i] for i in undone]
-
-    # What the verdict does not need runs inside the branch, where it can update in place. The
-    # default verdict needs every new value, so it computes their cheap last steps twice.
-    old = [state[i] for i in undone]
-    deferred = Deferred(pure, state, arrays, old=old, only_cheap=bool(watched))
-    outputs, kept_values = deferred.early
-    logs = {undone[i]: log for i, log in deferred.logs.items()}
-    final = dict(zip(kept, kept_values, strict=True))
-    new = final | dict(zip(undone, deferred.late(), strict=True)) if watched or logs else {}
-    rows = {i: log.close(new[i]) for i, log in logs.items()}
-    is_refused, flags = non_finite_flags([rows.get(i, (state[i], new[i])) for i in watched])
-    flags = _on_any_device(flags) if watched else flags
-    ok = ~_on_any_device(~outputs[-1] if has_check else is_refused)
-    where = flags[:0]
-    annotate_arrays(Checked(names), [ok, flags, where, *(new[i] for i in watched)])
-
-    def unlogged(values: Arrays) -> dict[int, jax.Array]:
-        return {i: x for i, x in zip(undone, values, strict=True) if i not in logs}
-
-    if len(undone) > len(logs):
-        final |= jax.lax.cond(ok, lambda: unlogged(deferred.late()), lambda: unlogged(old))
-    final |= {i: log.settled(ok) for i, log in logs.items()}
-    return (outputs, (ok, flags, where, keys)), [final[i] for i in program.written]
-
-
 def _is_checked(ref: jax.Ref) -> bool:
     cell = cell_of(ref)
     return numerics.is_inexact(ref.dtype) and (cell is None or traits(cell).checked)
-
-
-def _rolls_back(ref: jax.Ref) -> bool:
-    cell = cell_of(ref)
-    return cell is None or traits(cell).rollback
-
-
-def _on_any_device(flag: jax.Array) -> jax.Array:
-    """Inside `shard_map`, the devices share one verdict."""
-    axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    if not axes:
-        return flag
-    count = flag.astype(jnp.int32)
-    return jax.lax.pmax(as_type(count, placement.varying_type(jax.typeof(count), axes)), axes) > 0

@@ -2,32 +2,58 @@
 
 import collections
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+from cellax.base import numerics
+from cellax.base.placement import Sharding
+from cellax.base.types import DType
 
 _BITS = (1 << np.arange(32)).astype(np.uint32)
 _SMALL = 2**16  # Entries. Larger cells may lie apart, and gain nothing from sharing a pass.
+_LEAST_ROW = 256  # Entries. A GPU reduces shorter rows slowly.
 
 
-def non_finite_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
-    """For pairs of an old value and a new one: whether any is flagged, and the flag of each.
+def turned_non_finite(old: jax.Array, new: jax.Array) -> jax.Array:
+    return _is_finite(old) & ~_is_finite(new)
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return numerics.is_inexact(dtype) and dtype.itemsize < 4
+
+
+def _is_finite(x: jax.Array) -> jax.Array:
+    """A narrow float is tested by its bits. Else XLA tests the wide value that was cast to it."""
+    if not is_narrow_float(x.dtype) or (info := jnp.finfo(x.dtype)).bits < 8:
+        return jnp.isfinite(x)
+    largest, nan = np.array([info.max, np.nan], x.dtype).view(unsigned := f"uint{info.bits}")
+    bits = lax.bitcast_convert_type(x, unsigned)
+    return (bits & (2 ** (info.bits - 1) - 1) <= largest) & (bits != nan)
+
+
+def flags_of(masks: Sequence[jax.Array], *, may_branch: bool) -> tuple[jax.Array, jax.Array]:
+    """Whether any of the masks has an entry that is set, and a flag for each mask."""
+    if not masks:
+        return jnp.asarray(False), jnp.zeros(0, bool)
+    return _flags_by_bits(masks) if may_branch else _flags_by_stacks(masks)
+
+
+def _flags_by_bits(masks: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """For a CPU.
 
     A small step's time goes into the number of its kernels. So cells of one shape share a pass, in
     which each sets its own bit, and only a refused step tells the bits apart. To reduce them by
     `or` would be simpler, but XLA cannot do that across devices.
     """
-    alike = collections.defaultdict(list)
-    for i, (old, _) in enumerate(pairs):
-        alike[(old.shape, jax.typeof(old).sharding) if old.size <= _SMALL else i].append(i)
     size = len(_BITS)
-    groups = [each[i : i + size] for each in alike.values() for i in range(0, len(each), size)]
-    if not groups:
-        return jnp.asarray(False), jnp.zeros(0, bool)
-    words = [_words([_turned_non_finite(*pairs[i]) for i in group]) for group in groups]
+    groups = [each[i : i + size] for each in _alike(masks) for i in range(0, len(each), size)]
+    words = [_words([masks[i] for i in group]) for group in groups]
     any_flag = jnp.stack([word.any() for word in words]).any()
 
     def told_apart() -> jax.Array:
@@ -35,14 +61,41 @@ def non_finite_flags(pairs: Sequence[tuple[jax.Array, jax.Array]]) -> tuple[jax.
         return jnp.concatenate(flags)[np.argsort(np.concatenate(groups))]
 
     # In a `shard_map`, an enclosing `vmap` would fail on the constants of a `cond`.
-    if len(groups) == len(pairs) or jax.sharding.get_abstract_mesh().manual_axes:
+    if len(groups) == len(masks) or jax.sharding.get_abstract_mesh().manual_axes:
         return any_flag, told_apart()
-    all_clear = functools.partial(jnp.broadcast_to, any_flag, len(pairs))
-    return any_flag, jax.lax.cond(any_flag, told_apart, all_clear)
+    all_clear = functools.partial(jnp.broadcast_to, any_flag, len(masks))
+    return any_flag, lax.cond(any_flag, told_apart, all_clear)
 
 
-def _turned_non_finite(old: jax.Array, new: jax.Array) -> jax.Array:
-    return jnp.isfinite(old) & ~jnp.isfinite(new)
+def _flags_by_stacks(masks: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """For a GPU, and masks from `by_row`. The barriers keep XLA from giving each its own kernel."""
+    flags: dict[int, jax.Array] = {}
+    for group in _alike(masks):
+        stacked = jnp.stack([masks[i] for i in group])
+        found = lax.optimization_barrier(stacked.any(tuple(range(1, stacked.ndim))))
+        flags.update(zip(group, jnp.unstack(found), strict=True))
+    in_order = lax.optimization_barrier(jnp.stack([flags[i] for i in range(len(masks))]))
+    return ~(~in_order).all(), in_order  # The caller's own `~` then needs no kernel.
+
+
+def by_row(mask: jax.Array, sharding: Sharding | None) -> jax.Array:
+    """Reduces each row of a large mask. That takes one kernel, and a whole reduction takes two.
+
+    Rows run along the last axes that are not sharded, so that this needs no collective.
+    """
+    spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else ()
+    whole = [axis for axis in range(mask.ndim) if not any(spec[axis : axis + 1])]
+    while math.prod(mask.shape[axis] for axis in whole[1:]) >= _LEAST_ROW:
+        whole.pop(0)
+    return lax.optimization_barrier(mask if mask.size <= _SMALL else mask.any(whole))
+
+
+def _alike(masks: Sequence[jax.Array]) -> list[list[int]]:
+    """The indices of the masks, with small ones of the same shape and sharding together."""
+    groups = collections.defaultdict(list)
+    for i, mask in enumerate(masks):
+        groups[(mask.shape, jax.typeof(mask).sharding) if mask.size <= _SMALL else i].append(i)
+    return list(groups.values())
 
 
 def _words(masks: list[jax.Array]) -> jax.Array:

@@ -42,7 +42,9 @@ class _Region:
         return lax.scatter(whole, self.indices[0], rows, numbers, mode=self.eqn.params["mode"])
 
 
-def row_logs(program: ClosedJaxpr, new: Sequence[Any], old: Arrays) -> dict[int, "RowLog"]:
+def row_logs(
+    program: ClosedJaxpr, new: Sequence[Any], old: Arrays, on_cpu: bool
+) -> dict[int, "RowLog"]:
     """By index, a log for each `new` variable that is its `old` value with a few rows written."""
     makers = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
     consts, logs = dict(zip(program.jaxpr.constvars, program.consts, strict=True)), {}
@@ -52,7 +54,7 @@ def row_logs(program: ClosedJaxpr, new: Sequence[Any], old: Arrays) -> dict[int,
             writes += [eqn] if lookup(eqn).update_at else []
             var = eqn.invars[0]
         if consts.get(var) is first and _is_worth_logging(jax.typeof(first), writes):
-            logs[i] = RowLog(set(writes), set(_reads_of_parts(program, var, first.size)))
+            logs[i] = RowLog(set(writes), set(_reads_of_parts(program, var, first.size)), on_cpu)
     return logs
 
 
@@ -84,8 +86,8 @@ class RowLog:
     end in a fence, and one token passes through those fences to put them in order.
     """
 
-    def __init__(self, writes: set[JaxprEqn], reads: set[JaxprEqn]) -> None:
-        self.writes, self.reads = writes, reads
+    def __init__(self, writes: set[JaxprEqn], reads: set[JaxprEqn], on_cpu: bool) -> None:
+        self.writes, self.reads, self._on_cpu = writes, reads, on_cpu
         self._old: dict[_Region, jax.Array] = {}
         self._token = jnp.ones((), jnp.int32)
 
@@ -101,7 +103,7 @@ class RowLog:
         """Returns the results to go on with."""
         plain = {i: x for i, x in enumerate(results) if _has_numbers(x)}
         if plain:
-            plain, self._token = fence((plain, self._token))
+            plain, self._token = fence((plain, self._token), on_cpu=self._on_cpu)
         return [plain.get(i, x) for i, x in enumerate(results)]
 
     def close(self, whole: jax.Array) -> tuple[jax.Array, jax.Array]:

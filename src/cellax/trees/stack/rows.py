@@ -12,7 +12,7 @@ from cellax.base import fence, numerics, placement
 from cellax.base.types import Aval, Index
 from cellax.core import indexing, refs
 from cellax.core.cell import Cell
-from cellax.core.protocol import describe, traits
+from cellax.core.protocol import describe, runs_on_cpu, traits
 from cellax.core.view import View
 
 # One row, a run of them, or any. Only a traced array is kept as an array.
@@ -63,10 +63,12 @@ class Rows(View):
             return self._read(...)[idx]
         read = self._source._read if isinstance(self._source, Rows) else self._source.get
         value = read(self._extended(idx))
-        # Else XLA may fuse this read into the write of another cell, and copy our stack to keep it.
-        is_fusable = numerics.is_traced(value) and numerics.is_inexact(value.dtype)
+        if not (numerics.is_traced(value) and numerics.is_inexact(value.dtype)):
+            return value
+        # On a CPU, XLA may fuse this read into the write of another cell, and then copy our stack.
         is_large = self._source.size * value.dtype.itemsize >= fence.WORTH_A_FENCE and value.size
-        return fence.fence(value) if is_fusable and (is_large or fence.BARRIERS_HOLD) else value
+        needs_fence = (is_large or fence.BARRIERS_HOLD) and runs_on_cpu([self._live_ref()])
+        return fence.fence(value, on_cpu=True) if needs_fence else value
 
     def set(self, value: object, idx: Index = ...) -> None:
         self._write(value, idx, "set")
