@@ -69,7 +69,29 @@ def test_a_view_lists_its_source_and_is_of_its_kind():
     assert type(narrow) is Net and isinstance(narrow.tied, cx.Param) and len(narrow.tied) == 8
     assert narrow.calls is net.calls and cx.read(narrow).tied.dtype == BF16
     both = cx.view(cx.view(narrow, stop_gradient=True), dtype=jnp.float16)
-    assert_close(both.tied[0], net.tied[0].astype(BF16).astype(jnp.float16), 0)
+    assert_close(both.tied[0], net.tied[0].astype(jnp.float16), 0)
+
+
+@pytest.mark.parametrize("stop", [False, True])
+@pytest.mark.parametrize("rows", [lambda stack: stack, lambda stack: stack[1]])
+def test_of_nested_views_the_outermost_casts_from_the_source(rows, stop):
+    stack = cx.Stack(lambda: Bag(w=cx.Param(1.001)), 2)
+    inner = rows(cx.view(stack, dtype=BF16, stop_gradient=stop))
+    wide = cx.view(inner, dtype=jnp.float32)
+    for value in wide.w[...], cx.read(wide).w, pickle.loads(pickle.dumps(wide)).w[...]:
+        assert (value == np.float32(1.001)).all()
+    assert cx.view(inner, stop_gradient=True).w[...].dtype == BF16
+    grads = cx.grad(lambda: 1.001 * wide.w[...].sum(), wrt=stack)()
+    assert grads["w"][1] == np.float32(0 if stop else 1.001)
+
+
+def test_a_float32_view_of_a_slow_copy_has_all_its_digits():
+    net = {"w": cx.Param(BF16(1))}
+    slow = cx.SlowModel(net, rate=0.001)
+    net["w"][...] = 2
+    slow.update()
+    assert slow["w"][...] == 1
+    assert cx.view(slow, dtype=jnp.float32)["w"][...] == pytest.approx(1.001)
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ from jax.extend.core import ClosedJaxpr
 from cellax.base.numerics import is_array, is_traced
 from cellax.base.types import Args, Arrays, Aval, Kwargs, PyTree
 from cellax.base.warning import PACKAGE_FOLDER
+from cellax.base.wide_sums import Copies, wide_copies, with_gradients_to
 from cellax.core import scope
 from cellax.core.cell import Cell
 from cellax.core.protocol import cell_of, describe, invalidate, is_valid, stand_in, traits
 from cellax.core.reach import reachable, reachable_cells
-from cellax.core.refs import Use
+from cellax.core.refs import Use, has_gradient
 from cellax.private_jax import internals
 from cellax.private_jax.verify import verify
 from cellax.program.discharge import discharge
@@ -41,6 +42,7 @@ class Program:
     consts: list[jax.Array]
     jaxpr: ClosedJaxpr  # (*state, *consts, *arrays) -> outputs. It holds no ref itself.
     outputs: Skeleton
+    copies: Copies = dataclasses.field(default_factory=dict)  # See `for_a_loop`.
 
     def __post_init__(self) -> None:
         self.written = [i for i, use in enumerate(self.uses) if use & Use.CHANGE]
@@ -48,8 +50,16 @@ class Program:
 
     def __call__(self, state: Arrays, arrays: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
         """A pure function: the output arrays, and the new value of each written piece of state."""
-        outputs, last = discharge(self.jaxpr, state, [*self.consts, *arrays])
+        inputs = with_gradients_to(self.copies, [*state, *self.consts, *arrays])
+        outputs, last = discharge(self.jaxpr, inputs[: len(state)], inputs[len(state) :])
         return outputs, [last[i] for i in self.written]
+
+    def for_a_loop(self, state: Arrays) -> "Program":
+        """The same program, where what all steps share has its gradient summed in float32."""
+        inputs = [*state, *self.consts]
+        cells = [i for i, r in enumerate(self.refs) if has_gradient(r) and i not in self.written]
+        copies = wide_copies(inputs, [*cells, *range(len(state), len(inputs))])
+        return dataclasses.replace(self, copies=copies)
 
 
 def trace(

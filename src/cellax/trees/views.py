@@ -1,6 +1,6 @@
 """The same model with its weights in another dtype: `view` to read them so, `astype` to copy."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,10 @@ class Narrowed(View):
 class Viewed(Narrowed):
     """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
 
+    def __init__(self, source: Cell, dtype: DType, stop_gradient: bool) -> None:
+        # Of nested views only the outermost casts, so an inner one rounds nothing away.
+        super().__init__(uncast(source), dtype, stop_gradient)
+
     def _from_source(self, value: jax.Array) -> jax.Array:
         return super()._from_source(jax.lax.stop_gradient(value) if self._settings[1] else value)
 
@@ -48,6 +52,17 @@ class Viewed(Narrowed):
         )
 
     addupdate = set
+
+
+def uncast(cell: Any) -> Any:
+    """The same cell as read without the casts of its views. A stopped gradient stays stopped."""
+    if not isinstance(cell, View):
+        return cell
+    source = uncast(cell._source)
+    if not isinstance(cell, Narrowed):
+        return cell if source is cell._source else cell._over(source)
+    stops = isinstance(cell, Viewed) and cell._settings[1]
+    return Viewed(source, source.dtype, True) if stops else source
 
 
 def stops_gradient(cell: Cell) -> bool:

@@ -107,7 +107,7 @@ def add_gradient(
     same_dtypes = all(t.dtype == jnp.result_type(p) for t, p in zip(totals, points, strict=True))
     # Under `disable_jit`, JAX fails to compare the known indices at which it adds into a ref.
     if not (_ADDS_IN_PLACE and same_dtypes) or jit_is_disabled():
-        return [total + g for total, g in zip(totals, backward(seed)[0], strict=True)], aux
+        return [t + g.astype(t.dtype) for t, g in zip(totals, backward(seed)[0], strict=True)], aux
 
     # With refs, a scanned stack adds each layer's gradient at once, and never holds them all.
     slots = [jax.ref.AbstractRef(jax.typeof(total)) for total in totals]

@@ -13,6 +13,7 @@ from cellax.base import numerics
 from cellax.base.annotate import annotated
 from cellax.base.numerics import type_text, widened
 from cellax.base.types import Arrays, DType, PyTree
+from cellax.base.wide_sums import Copies, wide_copies, with_gradients_to
 from cellax.core import refs, scope
 from cellax.core.kinds import Param
 from cellax.core.protocol import part_of, ref_of, with_part
@@ -36,6 +37,23 @@ class Stage:
     def __call__(self, state: Arrays, arrays: Arrays) -> tuple[Arrays, dict[int, jax.Array]]:
         outputs, new = self.program([state[i] for i in self.indices], arrays)
         return outputs, {self.indices[i]: x for i, x in zip(self.program.written, new, strict=True)}
+
+    def wide_copies(self, state: Arrays, arrays: Arrays) -> Copies:
+        """Of what all pieces share, for a gradient that is taken of their loop from outside."""
+        inputs = [*state, *arrays, *self.program.consts]
+        written = [self.indices[i] for i in self.program.written]
+        varying = {*written, *(len(state) + i for i in self.pieces.batched)}
+        return wide_copies(inputs, (i for i in range(len(inputs)) if i not in varying))
+
+    def with_gradients_to(self, copies: Copies, state: Arrays, arrays: Arrays) -> PyTree:
+        inputs = with_gradients_to(copies, [*state, *arrays, *self.program.consts])
+        end = len(state) + len(arrays)
+        program = dataclasses.replace(self.program, consts=inputs[end:])
+        return (
+            Stage(self.pieces, program, self.indices),
+            inputs[: len(state)],
+            inputs[len(state) : end],
+        )
 
 
 class Objective:
@@ -154,17 +172,18 @@ class Objective:
         means = {i: widened(numerics.zeros_of(output_types[i])) for i in averaged}
         grads = [widened(jnp.zeros_like(point)) for point in points]
 
-        def body(stage: Stage, state: Arrays, carry: PyTree, index: jax.Array) -> PyTree:
+        def body(stage: Stage, state: Arrays, copies: Copies, carry: PyTree, index: Any) -> PyTree:
             means, grads, changes = carry
             weight, piece = stage.pieces.weight, stage.pieces.take(arrays, index)
             seed, state = None if scale is None else scale * weight, _changed(state, changes)
+            stage, state, piece = stage.with_gradients_to(copies, state, piece)
             outputs, grads, changes = self._piece(stage, state, piece, seed, grads)
             means = {i: mean + weight * widened(outputs[i]) for i, mean in means.items()}
             return (means, grads, changes), {i: outputs[i] for i in self._row_axes}
 
         by_stage = []
         for stage in self._stages:
-            step = functools.partial(body, stage, state)
+            step = functools.partial(body, stage, state, stage.wide_copies(state, arrays))
             written = {stage.indices[i]: state[stage.indices[i]] for i in stage.program.written}
             numbers, indices = stage.pieces.numbers, stage.pieces.indices()
             with annotated(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):

@@ -199,15 +199,15 @@ class _PureScan:
         if self.length == 0:
             ys = [numerics.zeros_of(numerics.with_axis(aval, 0, 0)) for aval in y_types]
             return [*carry, *ys], [*first[1], *rewritten]
-        flat, sizes = functools.partial(self._flat, state), _block_sizes(self.length, self.remat)
+        flat = functools.partial(self._flat, self.program.for_a_loop(state).__call__, state)
+        sizes = _block_sizes(self.length, self.remat)
         nested = scan_in_blocks(flat, sizes, y_types, self.loop, self.reverse)
         (carry, shared), rows = nested(first, self.length, read, rewritten)
         return [*carry, *rows[len(rewritten) :]], [*shared, *rows[: len(rewritten)]]
 
     def _flat(
-        self, state: Arrays, carry: PyTree, length: int, read: Arrays, rewritten: Arrays
+        self, step: Any, state: Arrays, carry: PyTree, length: int, read: Arrays, rewritten: Arrays
     ) -> tuple[PyTree, Arrays]:
-        step: Any = self.program.__call__
         if self.remat:
             prevent_cse = self.unroll != 1 or length == 1  # A true loop needs no barrier.
             step = jax.checkpoint(step, prevent_cse=prevent_cse, policy=self.policy)

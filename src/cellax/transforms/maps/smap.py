@@ -148,6 +148,7 @@ class _PureSmap:
         if size == 1 and (any(merge.is_average for merge in merges) or None in call.out_axes):
             # Batches of one do not use `vmap`, so trace it once for the errors that it raises.
             jax.eval_shape(functools.partial(call.whole, program), state, arrays)
+        program = program.for_a_loop(state)
         # A block may not divide among the devices, so an explicitly sharded axis is gathered.
         mesh_axes = call.members.spec_entry()
         inputs = [with_axis_on(x, axis, None) for x, axis in zip(inputs, call.in_axes, strict=True)]
