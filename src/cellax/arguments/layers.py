@@ -62,6 +62,24 @@ def check_bias(bias: object) -> None:
     check_flag("bias", bias, "whether the layer has one")
 
 
+def check_out_sharding(sharding: object) -> None:
+    if not isinstance(sharding, jax.NamedSharding | jax.P | None):
+        raise TypeError(
+            "out_sharding must be a PartitionSpec such as jax.P('data'), a NamedSharding or None, "
+            f"not {reprlib.repr(sharding)}."
+        )
+
+
+def check_implementation(implementation: object, head_width: int) -> None:
+    if not (isinstance(implementation, str | None) and implementation in (None, "xla", "cudnn")):
+        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', not {implementation!r}.")
+    if implementation == "cudnn" and head_width % 8:
+        raise ValueError(
+            "implementation='cudnn' needs features / heads to be a multiple of 8, but it is "
+            f"{head_width}. Change heads, or leave out implementation."
+        )
+
+
 def check_python_bool(layer: object, name: str, flag: object) -> None:
     if isinstance(flag, jax.core.Tracer):
         raise TypeError(

@@ -1,6 +1,9 @@
 """Attention with several heads."""
 
 import functools
+import operator
+from collections.abc import Iterator
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from cellax.arguments.layers import (
     broadcasts_to,
     check_divides,
     check_dtype,
+    check_implementation,
     check_python_bool,
     check_rng,
     check_sizes,
@@ -18,7 +22,16 @@ from cellax.arguments.layers import (
 )
 from cellax.base.types import Shape
 from cellax.core.kinds import Param, Rng
-from cellax.nn._arrays import affine, uniform_within, value_of, widened
+from cellax.nn._arrays import (
+    Vector,
+    affine,
+    gathered,
+    resharded,
+    uniform_within,
+    vector_of,
+    widened,
+)
+from cellax.nn._cudnn import fused_attention
 from cellax.nn._linear import Linear
 from cellax.trees.module import Module
 
@@ -30,10 +43,15 @@ class MultiheadAttention(Module):
     `(..., T, S)` and serves all heads. With `causal`, a position sees none after it. A row that
     sees nothing attends to nothing, and so gives `out_proj.bias`.
 
+    `implementation="cudnn"` runs cuDNN's fused kernel, which needs an NVIDIA GPU and 16-bit floats.
+    None and `"xla"` run anywhere.
+
     >>> attention = cx.nn.MultiheadAttention(8, 2, rng=cx.Rng(0))
     >>> attention(jnp.ones((5, 7, 8)), causal=True).shape
     (5, 7, 8)
     """
+
+    _implementation: str | None = None  # Older pickles lack this attribute.
 
     def __init__(
         self,
@@ -43,12 +61,16 @@ class MultiheadAttention(Module):
         rng: Rng,
         bias: bool = True,
         dtype: DTypeLike = jnp.float32,
+        implementation: Literal["xla", "cudnn"] | None = None,
     ) -> None:
         check_sizes(features=features, heads=heads)
         check_divides("heads", heads, features=features)
         check_rng(rng)
         check_dtype(dtype)
+        check_implementation(implementation, features // heads)
         self._heads = heads
+        if implementation is not None:  # A default layer still matches one from an older pickle.
+            self._implementation = implementation
         glorot = uniform_within((6 / (features + 3 * features)) ** 0.5)
         self.in_proj_weight = Param(glorot(rng(), (3 * features, features), dtype))
         self.in_proj_bias = Param(jnp.zeros(3 * features, dtype)) if bias else None
@@ -72,9 +94,21 @@ class MultiheadAttention(Module):
                 f"The leading axes of context must broadcast to those of x, {x.shape[:-2]}, but "
                 f"context has shape {source.shape}."
             )
-        seen = _seen(mask, causal, (*x.shape[:-1], source.shape[-2]))
-        weight, bias = self.in_proj_weight[...], value_of(self.in_proj_bias)
-        return self.out_proj(_attend(x, source, weight, bias, seen, self._heads))
+        if causal and x.shape[-2] != source.shape[-2]:
+            raise ValueError(
+                f"causal=True needs x and context of one length, not {x.shape[-2]} and "
+                f"{source.shape[-2]}. Pass a mask that says how they line up, such as "
+                "jnp.tri(T, S, S - T, dtype=bool)."
+            )
+        # The fused kernel is causal by itself, so without a mask it needs no array of T by S.
+        is_fused, shape = self._implementation == "cudnn", (*x.shape[:-1], source.shape[-2])
+        seen = None if is_fused and mask is None else _seen(mask, causal, shape)
+        weight, bias = self.in_proj_weight[...], vector_of(self.in_proj_bias)
+        if not is_fused:
+            return self.out_proj(_attend(x, source, weight, bias, seen, self._heads))
+        query, key, value = _project(x, source, weight, bias, self._heads)
+        y = fused_attention(query, key, value, seen, bool(causal))
+        return self.out_proj(y.reshape(x.shape))
 
     def _sequence(self, name: str, value: ArrayLike) -> jax.Array:
         value = with_features(self, value, self.in_proj_weight.shape[-1], name)
@@ -87,7 +121,7 @@ class MultiheadAttention(Module):
 
 
 def _seen(mask: ArrayLike | None, causal: bool, shape: Shape) -> jax.Array | None:
-    """What each position sees, with the rank of `shape`, or None for everything."""
+    """`mask` and `causal` as one mask with the rank of `shape`, or None if there is neither."""
     seen = None
     if mask is not None:
         mask = as_array("mask", mask)
@@ -103,14 +137,22 @@ def _seen(mask: ArrayLike | None, causal: bool, shape: Shape) -> jax.Array | Non
             )
         seen = jax.lax.broadcast_to_rank(mask.astype(bool), len(shape))
     if causal:
-        if shape[-2] != shape[-1]:
-            raise ValueError(
-                f"causal=True needs x and context of one length, not {shape[-2]} and {shape[-1]}. "
-                "Pass a mask that says how they line up, such as jnp.tri(T, S, S - T, dtype=bool)."
-            )
         earlier = jax.lax.broadcast_to_rank(jnp.tri(shape[-1], dtype=bool), len(shape))
         seen = earlier if seen is None else seen & earlier
     return seen
+
+
+def _project(
+    x: jax.Array, context: jax.Array, weight: jax.Array, bias: Vector | None, heads: int
+) -> Iterator[jax.Array]:
+    """The queries, keys and values, each of shape `(..., length, heads, width)`."""
+    features, weight = x.shape[-1], gathered(weight, x, context)
+    bias = jax.tree.map(resharded, bias)
+    for part, source in enumerate((x, context, context)):
+        rows = operator.itemgetter(slice(part * features, (part + 1) * features))
+        y = affine(source, rows(weight), jax.tree.map(rows, bias))
+        y = jax.lax.broadcast_to_rank(y, x.ndim)
+        yield y.reshape(*y.shape[:-1], heads, features // heads)
 
 
 @functools.partial(jax.jit, static_argnames="heads", inline=True)
@@ -118,25 +160,16 @@ def _attend(
     x: jax.Array,
     context: jax.Array,
     weight: jax.Array,
-    bias: jax.Array | None,
+    bias: Vector | None,
     seen: jax.Array | None,
     heads: int,
 ) -> jax.Array:
-    features = x.shape[-1]
-    width = features // heads
-
-    def project(source: jax.Array, part: int) -> jax.Array:
-        rows = slice(part * features, (part + 1) * features)
-        y = affine(source, weight[rows], None if bias is None else bias[rows])
-        y = jax.lax.broadcast_to_rank(y, x.ndim)
-        return y.reshape(*y.shape[:-1], heads, width).swapaxes(-2, -3)
-
-    query, key, value = project(x, 0), project(context, 1), project(context, 2)
-    scores, dtype = widened((query * width**-0.5) @ key.mT)
+    query, key, value = (y.swapaxes(-2, -3) for y in _project(x, context, weight, bias, heads))
+    scores, dtype = widened((query * query.shape[-1] ** -0.5) @ key.mT)
     if seen is None:
-        shares = jax.nn.softmax(scores)
+        weights = jax.nn.softmax(scores)
     else:
-        # A finite fill keeps NaN out of a row that sees nothing, and out of its gradient.
+        # With -inf in place of a finite number, a row that sees nothing would give NaN.
         seen, lowest = seen[..., None, :, :], jnp.finfo(scores.dtype).min
-        shares = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, lowest)), 0)
-    return (shares.astype(dtype) @ value).swapaxes(-2, -3).reshape(x.shape)
+        weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, lowest)), 0)
+    return (weights.astype(dtype) @ value).swapaxes(-2, -3).reshape(x.shape)

@@ -17,9 +17,18 @@ from cellax.arguments.layers import (
     check_sizes,
     with_features,
 )
+from cellax.base.placement import mesh_axes
 from cellax.base.types import Shape
 from cellax.core.kinds import Param, Rng
-from cellax.nn._arrays import plus_bias, uniform_within, value_of
+from cellax.nn._arrays import (
+    Vector,
+    plus_bias,
+    resharded,
+    sharding_for,
+    spec_of,
+    uniform_within,
+    vector_of,
+)
 from cellax.nn._windows import Padding, check_fits, least_input, per_axis, window_sizes
 from cellax.trees.module import Module
 
@@ -90,8 +99,8 @@ class Conv(_Convolution):
         check_fits("this Conv", x, least_input(self._spans, self._padding))
         return _convolve(
             x,
-            self.weight[...],
-            value_of(self.bias),
+            resharded(self.weight[...]),
+            vector_of(self.bias),
             self._padding,
             self._dilation,
             self._groups,
@@ -141,14 +150,14 @@ class ConvTranspose(_Convolution):
         padding = tuple(
             (span - 1 - before, span - 1 - after + extra) for span, (before, after), extra in axes
         )
-        # n entries, spread out by the stride, take up (n - 1) * stride + 1 places.
-        places = zip(least_input(self._spans, padding), self._stride, strict=True)
-        check_fits("this ConvTranspose", x, tuple(math.ceil((n - 1) / s) + 1 for n, s in places))
-        weight = _transposed(self.weight[...], self._groups)
+        # n entries, spread out by the stride, have a length of (n - 1) * stride + 1.
+        lengths = zip(least_input(self._spans, padding), self._stride, strict=True)
+        check_fits("this ConvTranspose", x, tuple(math.ceil((n - 1) / s) + 1 for n, s in lengths))
+        weight = _transposed(resharded(self.weight[...]), self._groups)
         return _convolve(
             x,
             weight,
-            value_of(self.bias),
+            vector_of(self.bias),
             padding,
             self._dilation,
             self._groups,
@@ -163,7 +172,8 @@ def _padding(padding: int | Sequence[int] | str, spans: Shape, stride: Shape) ->
         return ((0, 0),) * len(spans)
     if padding != "same":
         raise ValueError(f"padding must be 'same', 'valid' or numbers, not {padding!r}.")
-    if max(stride) > 1:  # Libraries disagree on which end gets the zeros, and PyTorch refuses.
+    # With a stride, libraries disagree on which end gets the zeros, and PyTorch raises too.
+    if max(stride) > 1:
         raise ValueError(
             f"padding='same' needs a stride of 1, not {stride}. Give numbers, such as "
             f"padding={tuple((span - 1) // 2 for span in spans)}."
@@ -186,7 +196,7 @@ def _transposed(weight: jax.Array, groups: int) -> jax.Array:
 def _convolve(
     x: jax.Array,
     weight: jax.Array,
-    bias: jax.Array | None,
+    bias: Vector | None,
     padding: Padding,
     dilation: Shape,
     groups: int,
@@ -195,7 +205,12 @@ def _convolve(
 ) -> jax.Array:
     rank, dtype = weight.ndim - 2, jnp.result_type(x, weight)
     leading, spatial = x.shape[: -rank - 1], x.shape[-rank - 1 : -1]
-    batch = x.reshape(math.prod(leading), *spatial, x.shape[-1]).astype(dtype)
+    # The leading axes become one, which is sharded along all of their mesh axes.
+    spec = spec_of(x)[: len(leading)]
+    merged = (
+        sharding_for(x, mesh_axes(spec) or None, *spec_of(x)[len(leading) :]) if any(spec) else None
+    )
+    batch = x.reshape(math.prod(leading), *spatial, x.shape[-1], out_sharding=merged).astype(dtype)
     features_last = (0, rank + 1, *range(1, rank + 1))
     layouts = lax.ConvDimensionNumbers(features_last, tuple(range(rank + 2)), features_last)
     y = lax.conv_general_dilated(
@@ -208,4 +223,5 @@ def _convolve(
         layouts,
         groups,
     )
-    return plus_bias(y.reshape(*leading, *y.shape[1:]), bias)
+    apart = sharding_for(y, *spec, *spec_of(y)[1:]) if any(spec) else None
+    return plus_bias(y.reshape(*leading, *y.shape[1:], out_sharding=apart), bias)

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from cellax.arguments.layers import as_array, check_python_bool, check_range, check_rng
 from cellax.core.kinds import Rng
+from cellax.nn._arrays import sharding_for, spec_of
 from cellax.trees.module import Module
 
 
@@ -33,5 +34,7 @@ class Dropout(Module):
             return jnp.zeros_like(x)
         if not callable(self.rng):
             raise TypeError("A snapshot cannot draw keys. Call the live model, or use cx.pure.")
-        kept = jax.random.bernoulli(self.rng(), 1 - self._rate, x.shape)
+        # Without a sharding, each device would draw the mask of the whole batch.
+        sharding = sharding_for(x, *spec_of(x)) if any(spec_of(x)) else None
+        kept = jax.random.bernoulli(self.rng(), 1 - self._rate, x.shape, out_sharding=sharding)
         return jnp.where(kept, x / (1 - self._rate), 0)

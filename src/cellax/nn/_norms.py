@@ -21,8 +21,9 @@ from cellax.arguments.layers import (
     with_features,
 )
 from cellax.base.types import DType
+from cellax.base.wide_sums import with_gradients_to
 from cellax.core.kinds import Param, State
-from cellax.nn._arrays import along_features, at_least_float32, widened
+from cellax.nn._arrays import Vector, along_features, at_least_float32, vector_of, widened
 from cellax.nn._windows import spatial_shape
 from cellax.trees.module import Module
 
@@ -45,13 +46,13 @@ class _Norm(Module):
         return widened(with_features(self, x, self._features))
 
     def _scaled(self, centred: jax.Array, variance: jax.Array, dtype: DTypeLike) -> jax.Array:
-        # The two factors meet first, which spares BatchNorm's gradient a pass over the batch.
+        # Multiplying the two factors first saves BatchNorm's gradient a pass over the batch.
         scale = jax.lax.rsqrt(variance + self._eps)
-        if self.weight is not None:
-            scale = scale * _like(self.weight[...], centred)
+        if weight := vector_of(self.weight):
+            scale = scale * _weight_like(weight, centred)
         y = centred * scale
-        if self.bias is not None:
-            y = y + _like(self.bias[...], y)
+        if bias := vector_of(self.bias):
+            y = y + _weight_like(bias, y)
         return y.astype(dtype)
 
 
@@ -151,7 +152,7 @@ class BatchNorm(_Norm):
     `axis_name`, the members of that `vmap` or `shard_map` together hold the batch.
 
     `mask` has one entry for each row of features, and is true for those that count. The others
-    may hold anything, and give zeros. If under two rows count, the running statistics stay.
+    may hold anything, and give zeros. If fewer than two rows count, the statistics stay.
 
     >>> norm = cx.nn.BatchNorm(1, momentum=0.5)
     >>> y = norm(jnp.array([[1.0], [3.0]]), train=True)
@@ -159,7 +160,7 @@ class BatchNorm(_Norm):
     [1.] [1.5]
     """
 
-    _axis_name: Hashable = None  # For pickles that lack it.
+    _axis_name: Hashable = None  # Older pickles lack this attribute.
 
     def __init__(
         self,
@@ -233,6 +234,13 @@ class BatchNorm(_Norm):
 
 def _like(vector: jax.Array, x: jax.Array) -> jax.Array:
     return along_features(vector.astype(x.dtype), x)
+
+
+def _weight_like(weight: Vector, x: jax.Array) -> jax.Array:
+    value, source = weight
+    if source is not None:
+        (value,) = with_gradients_to({0: source}, [value.astype(x.dtype)])
+    return _like(value, x)
 
 
 def _counted_rows(mask: ArrayLike, x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from cellax.arguments.layers import (
     with_features,
 )
 from cellax.core.kinds import Param, Rng
-from cellax.nn._arrays import affine, uniform_within, value_of
+from cellax.nn._arrays import affine, gathered, uniform_within, vector_of
 from cellax.trees.module import Module
 
 
@@ -41,10 +41,11 @@ class _Recurrent(Module):
 
     def _from_input(self, x: ArrayLike) -> jax.Array:
         x = with_features(self, x, self.weight_ih.shape[-1])
-        return affine(x, self.weight_ih[...], value_of(self.bias_ih))
+        return affine(x, self.weight_ih[...], vector_of(self.bias_ih))
 
-    def _from_hidden(self, h: jax.Array) -> jax.Array:
-        return affine(h, self.weight_hh[...], value_of(self.bias_hh))
+    def _from_hidden(self, h: jax.Array, from_input: jax.Array) -> jax.Array:
+        # A first state of zeros may be whole on each device, although the batch is sharded.
+        return affine(h, gathered(self.weight_hh[...], from_input), vector_of(self.bias_hh))
 
     def _zero_state(self, from_input: jax.Array) -> jax.Array:
         return jnp.zeros_like(from_input[..., : self.weight_hh.shape[-1]])
@@ -77,7 +78,7 @@ class GRUCell(_Recurrent):
             state = self._zero_state(from_input)
         h = self._checked_state("state", state, from_input)
         reset_x, update_x, new_x = jnp.split(from_input, 3, -1)
-        reset_h, update_h, new_h = jnp.split(self._from_hidden(h), 3, -1)
+        reset_h, update_h, new_h = jnp.split(self._from_hidden(h, from_input), 3, -1)
         reset, update = jax.nn.sigmoid(reset_x + reset_h), jax.nn.sigmoid(update_x + update_h)
         return (1 - update) * jnp.tanh(new_x + reset * new_h) + update * h
 
@@ -107,6 +108,7 @@ class LSTMCell(_Recurrent):
             )
         h = self._checked_state("state[0]", state[0], from_input)
         c = self._checked_state("state[1]", state[1], from_input)
-        admit, forget, new, output = jnp.split(from_input + self._from_hidden(h), 4, -1)
+        gates = from_input + self._from_hidden(h, from_input)
+        admit, forget, new, output = jnp.split(gates, 4, -1)
         c = jax.nn.sigmoid(forget) * c + jax.nn.sigmoid(admit) * jnp.tanh(new)
         return jax.nn.sigmoid(output) * jnp.tanh(c), c
