@@ -1,11 +1,12 @@
 # Each target sets up $(VENV) itself. It needs only make and Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+GPU_VENV ?= .venv-gpu
 SOAK ?= 1
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo dream test test-long soak lint docs bench bench-memory check-llm check-gpt2 check-resnet bench-llm torch-numbers
+.PHONY: demo dream test test-long soak lint docs bench bench-memory gpu gpu-found gpu-test gpu-bench check-llm check-gpt2 check-resnet bench-llm torch-numbers
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/actor_critic.py $(ARGS)
@@ -41,6 +42,23 @@ bench: $(VENV)/.bench
 
 bench-memory: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.memory.chart $(ARGS)
+
+# On an NVIDIA GPU, in an environment of its own: the tests, and then the benchmarks.
+gpu:
+	$(MAKE) gpu-test
+	$(MAKE) gpu-bench
+
+gpu-test gpu-bench: export JAX_PLATFORMS = cuda,cpu
+
+gpu-test: gpu-found
+	$(GPU_VENV)/bin/python -m pytest -q -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+
+gpu-bench: gpu-found
+	$(GPU_VENV)/bin/python benchmarks/run.py --gpu $(ARGS)
+
+gpu-found:
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.gpu
+	$(GPU_VENV)/bin/python -c "import jax; print(jax.devices('gpu')[0].device_kind)"
 
 # These download a model, and install PyTorch.
 check-llm: $(VENV)/.llm

@@ -13,10 +13,19 @@ import pytest
 
 import cellax as cx
 
-# Tests compile much and run little. This leaves XLA's own passes and memory figures as they are.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):  # The older code generator is quicker; later ones lack it.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+pytest_plugins = ["hardware"]
+
+# Tests compile much and run little. The variables also reach the processes that tests start.
+if os.environ.get("JAX_PLATFORMS", "").startswith("cuda"):  # As `make gpu` sets it.
+    flags = "--xla_gpu_autotune_level=0"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the GPU.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # TF32 keeps only three digits.
+    jax.config.update("jax_default_matmul_precision", "highest")
+else:
+    flags = "--xla_backend_optimization_level=0"  # XLA's passes and memory figures stay the same.
+    if jax.__version_info__ < (0, 11):  # The older code generator is quicker; later ones lack it.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 jax.config.update("jax_traceback_in_locations_limit", 1)
 gc.set_threshold(50_000)
 jax.config.update("jax_num_cpu_devices", 8)

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import dataclasses
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +16,20 @@ from benchmarks.steps import calls, eager, growth, guards, percentiles, readme, 
 
 MODULES = readme, training, calls, resnet, eager, percentiles, guards, loops, budgets, views, growth
 ALL = {benchmark.__name__: benchmark for module in MODULES for benchmark in module.BENCHMARKS}
+ON_A_GPU = [
+    readme.readme_step,
+    training.small_step,
+    training.many_cells,
+    training.large_step,
+    calls.numpy_step,
+    calls.guarded_steps,
+    calls.acting,
+    calls.replay,
+    resnet.resnet_step,
+    guards.guards,
+    views.view,
+    views.row,
+]
 PACKAGES = ["jax", "flax", "equinox", "ninjax", "optax", "nifty", "folx"]
 
 
@@ -26,22 +41,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(ALL)} (default: all)")
     parser.add_argument("--out", type=Path, default=Path("build"), help="folder for the results")
+    parser.add_argument("--gpu", action="store_true", help="run those of `make gpu`, with no goals")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(ALL):
-        parser.error(f"there is no benchmark {sorted(unknown)}; choose from {list(ALL)}")
+    known = {benchmark.__name__: benchmark for benchmark in ON_A_GPU} if options.gpu else ALL
+    if unknown := set(options.names) - set(known):
+        parser.error(f"there is no benchmark {sorted(unknown)}; choose from {list(known)}")
     print(table.HEADER, flush=True)
     rows = []
-    for name in options.names or ALL:
+    for name in options.names or known:
         # Each benchmark gets its own process, so that none inherits another's caches and heap.
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
-            new = pool.submit(rows_of, ALL[name]).result()
+            new = pool.submit(rows_of, known[name]).result()
+        if options.gpu:  # The goals for time were set on a CPU.
+            new = [dataclasses.replace(row, most_ratio=None) for row in new]
         print(*new, sep="\n", flush=True)
         rows += new
     machine = table.setting(PACKAGES)
-    table.write(rows, machine, options.out)
-    print(f"\n{machine}\nThe table and the chart are {options.out / 'results'}.md and .png.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    page = (table.write_for_a_gpu if options.gpu else table.write)(rows, machine, options.out)
+    print(f"\n{machine}\nThe results are in {page}.")
     return int(any(row.missed for row in rows))
 
 

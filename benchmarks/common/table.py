@@ -86,14 +86,21 @@ def setting(packages: Sequence[str]) -> str:
     )
 
 
-def write(rows: Sequence[Row], machine: str, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def write_for_a_gpu(rows: Sequence[Row], machine: str, folder: Path) -> Path:
+    lines = ["# Results on a GPU", "", f"Written by `make gpu`, on {machine}", ""]
+    page = folder / "results-gpu.md"
+    page.write_text("\n".join([*lines, HEADER, *map(str, rows), ""]), encoding="utf-8")
+    return page
+
+
+def write(rows: Sequence[Row], machine: str, folder: Path) -> Path:
     lines = ["# Results", "", f"Written by `make bench`, on {machine}", ""]
     lines += ["![The main ratios of the table](results.png)", "", HEADER, *map(str, rows), ""]
     (folder / "results.md").write_text("\n".join(lines), encoding="utf-8")
     timed = [row for row in rows if row.quartiles]
     charted = [row for row in timed if (row.work, row.other) in CHARTED]
     _draw(charted or timed, machine, folder / "results.png")
+    return folder / "results.md"
 
 
 def _draw(rows: Sequence[Row], machine: str, path: Path) -> None:

@@ -72,6 +72,7 @@ class Learner(cx.Module):
         return loss
 
     step = cx.jit(train)
+    checked_step = cx.jit(cx.atomic(train, check=jnp.isfinite))
     guarded_step = cx.jit(cx.atomic(train))
 
 
@@ -83,6 +84,11 @@ def in_cellax(weights: Any, batch: Batch, rate: float) -> Run:
 def guarded(weights: Any, batch: Batch, rate: float) -> Run:
     learner = Learner(weights, rate)
     return lambda: learner.guarded_step(*batch)[0]
+
+
+def checked(weights: Any, batch: Batch, rate: float) -> Run:
+    learner = Learner(weights, rate)
+    return lambda: learner.checked_step(*batch)[0]
 
 
 def by_hand(weights: Any, batch: Batch, rate: float) -> Run:

@@ -7,7 +7,7 @@ import jax
 
 from benchmarks.common.table import Row
 from benchmarks.common.timing import Run, check_same, race, race_fresh
-from benchmarks.steps.learners import LEARNERS, PEERS, problem
+from benchmarks.steps.learners import LEARNERS, PEERS, by_hand, checked, guarded, in_cellax, problem
 
 RATE = 0.02
 
@@ -30,6 +30,20 @@ def many_cells() -> Iterator[Row]:
 
 def wide_step() -> Iterator[Row]:
     return _step("The step at width 256", 256, 8, calls=10, goal=1.03, ahead=False)
+
+
+def large_step() -> Iterator[Row]:
+    """Large enough that a GPU's work, and not the launch of its kernels, takes the time."""
+    given, other = (*problem(1024, 12, rows=1024), RATE), "JAX by hand"
+    ours = {
+        "The large step": in_cellax,
+        "The large step under `atomic(check=...)`": checked,
+        "The large step under `atomic`": guarded,
+    }
+    steps = {name: make(*given) for name, make in {other: by_hand, **ours}.items()}
+    check_same({name: [step() for _ in range(3)] for name, step in steps.items()}, 1e-3)
+    times = race(steps, calls=10)
+    yield from (times.row(work, other, ours=work) for work in ours)
 
 
 def first_call() -> Iterator[Row]:

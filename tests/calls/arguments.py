@@ -20,7 +20,14 @@ PLACES = [
     ["copied explicitly to 0", "split explicitly over 0"],
     ["copied explicitly to 0 1 2 3", "split explicitly over 0 1 2 3"],
 ]
-ALL_PLACES = [place for group in PLACES for place in group]
+
+
+def exists(name):
+    """Whether this machine has each device whose number is in the name."""
+    return all(int(word) < jax.device_count() for word in name.split() if word.isdigit())
+
+
+ALL_PLACES = [place for group in PLACES for place in group if exists(place)]
 DTYPES = ["float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]
 
 
@@ -117,4 +124,4 @@ def random_argument(rng, home):
 
 def neighbour(rng, place):
     group = next(group for group in PLACES if place in group)
-    return rng.choice([other for other in group if other != place])
+    return rng.choice([other for other in group if other != place and exists(other)] or [place])

@@ -13,7 +13,7 @@ from support import Bag, to_numpy
 
 import cellax as cx
 from calls import settings
-from calls.arguments import ALL_PLACES, Argument, neighbour, sharding_of
+from calls.arguments import ALL_PLACES, Argument, exists, neighbour, sharding_of
 from calls.functions import BODIES
 from calls.reference import Reference
 from calls.sequences import first_call, next_call
@@ -162,7 +162,7 @@ def compare(what, ours, theirs):
 def run(seed):
     """Raises AssertionError at the first difference. Counts the calls by their outcome."""
     rng = random.Random(seed)
-    home = rng.choice(["device 0", "device 3", rng.choice(ALL_PLACES)])
+    home = rng.choice([*filter(exists, ["device 0", "device 3"]), rng.choice(ALL_PLACES)])
     homes = home, rng.choice([home, neighbour(rng, home)])
     session, outcomes = Session(rng, homes), collections.Counter()
     history = [f"Seed {seed}. Model 0 lies at {homes[0]}, and model 1 at {homes[1]}."]

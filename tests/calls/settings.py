@@ -4,7 +4,7 @@ import contextlib
 
 import jax
 
-from calls.arguments import sharding_of
+from calls.arguments import exists, sharding_of
 
 
 @contextlib.contextmanager
@@ -39,6 +39,7 @@ SETTINGS = {
     "mesh of 0 1 2 3": _mesh("split over 0 1 2 3"),
     "mesh of 4 5 6 7": _mesh("split over 4 5 6 7"),
 }
+SETTINGS = {name: setting for name, setting in SETTINGS.items() if exists(name)}
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ def test_two_processes_train_as_one_and_one_resumes_their_checkpoint(tmp_path):
 
 WORKER = """
 import sys, jax, numpy as np, cellax as cx
+jax.config.update("jax_platforms", "cpu")  # Two processes cannot join over one GPU.
 address, rank = sys.argv[1], int(sys.argv[2])
 options = dict(cluster_detection_method="deactivate", coordinator_bind_address=address)
 jax.distributed.initialize(address, 2, rank, **options)

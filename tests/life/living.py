@@ -102,6 +102,8 @@ def run(seed, without=()):
     chance, done = Chance(seed, without), collections.Counter()
     # A 16-bit float loosens the tolerance for the whole tree, and Optax cannot mix the two kinds.
     chance.without |= {"bfloat16", "float16"} - {chance.choice(["bfloat16", "float16", "", "", ""])}
+    if jax.device_count() < 8:
+        chance.without |= {"mesh of 8", "explicit mesh of 8"}
     where, make_mesh = chance.pick(MESHES)
     history = [f"run({seed}, without={sorted(without)}), on {where}:"]
     with tempfile.TemporaryDirectory() as folder, jax.set_mesh(make_mesh()):

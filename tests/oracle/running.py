@@ -272,8 +272,12 @@ def check(outer, program, compiled=True, target=None):
     return runner.attempt
 
 
+def needs_a_mesh(program):
+    return any(kind.startswith("shard_map") for kind, *_ in reference.statements_of(program))
+
+
 def _mesh_for(program):
-    if not any(kind.startswith("shard_map") for kind, *_ in reference.statements_of(program)):
+    if not needs_a_mesh(program):
         return contextlib.nullcontext()
     return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:MEMBERS], ("members",)))
 

@@ -21,7 +21,10 @@ SHARE = 200 if SOAK else 100  # The programs of one test.
 
 
 def first_cases(seed, count):
-    return list(itertools.islice(programs.cases(seed), count))
+    cases = programs.cases(seed)
+    if jax.device_count() < reference.MEMBERS:
+        cases = (case for case in cases if not running.needs_a_mesh(case.program))
+    return list(itertools.islice(cases, count))
 
 
 @functools.cache
@@ -66,6 +69,7 @@ def test_random_programs_with_the_guard_of_a_gpu(part):
             raise error
 
 
+@pytest.mark.cpu_only("With too few devices, no program holds a shard_map.")
 def test_the_programs_differ_and_hold_every_statement():
     cases, others = first_cases("one", 2000), first_cases("another", 2000)
     texts = {repr((case.outer, case.program)) for case in cases}

@@ -16,7 +16,7 @@ import cellax as cx
 from cellax.core.protocol import ref_of
 from cellax.private_jax import internals
 
-MESH = jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))
+MESH = jax.make_mesh((jax.device_count(),), ("d",), (jax.sharding.AxisType.Auto,))
 needs_0_12 = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="A flag of JAX 0.12.")
 
 

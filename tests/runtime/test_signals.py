@@ -69,7 +69,7 @@ def test_a_callback_that_writes_a_cell_beside_threads_that_save_and_read(tmp_pat
         faulthandler.dump_traceback_later(150, exit=True)
         jax.config.update("jax_num_cpu_devices", 8)
         log, done = cx.State(0), threading.Event()
-        with jax.set_mesh(jax.make_mesh((8,), ("d",), (jax.sharding.AxisType.Auto,))):
+        with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("d",))):
             steps = cx.shard(cx.State(jnp.zeros(8)), lambda *_: jax.P("d"))
 
         @cx.jit

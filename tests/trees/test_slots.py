@@ -12,7 +12,8 @@ import cellax as cx
 
 @pytest.fixture(params=["Auto", "Explicit"])
 def mesh(request):
-    mesh = jax.make_mesh((4,), ("d",), (getattr(jax.sharding.AxisType, request.param),))
+    size = min(4, jax.device_count())
+    mesh = jax.make_mesh((size,), ("d",), (getattr(jax.sharding.AxisType, request.param),))
     with jax.set_mesh(mesh):
         yield mesh
 
