@@ -60,7 +60,7 @@ def test_slots_are_split_while_the_weights_are_replicated(on_one_device, mesh, b
     learner = getattr(cx, build)(given, lambda *_: P(), slots=slots)
     assert_close(jax.tree.leaves(trained(learner)), on_one_device)
     mu = learner.opt.state[1][0].mu
-    assert pieces(mu["weight"]) == pieces(learner.slow.weight) == (2, 8)
+    assert pieces(mu["weight"]) == pieces(learner.slow.weight) == (8 // mesh.size, 8)
     assert (pieces(learner.net.weight), pieces(mu["bias"])) == ((8, 8), (8,))
 
 
@@ -83,7 +83,7 @@ def test_slots_in_host_memory(on_one_device, mesh):
 def test_an_optimiser_alone_goes_by_the_rule_unless_its_parameters_were_placed(mesh):
     learner = Learner()
     cx.shard(learner.opt, lambda path, cell: P("d"))
-    assert pieces(learner.opt.state[1][0].mu["weight"]) == (2, 8)
+    assert pieces(learner.opt.state[1][0].mu["weight"]) == (8 // mesh.size, 8)
     cx.shard(learner.net, lambda path, cell: P(*[None] * (cell.ndim - 1), "d"))
     cx.shard(learner.opt, lambda path, cell: pytest.fail("The rule is not asked."))
-    assert pieces(learner.opt.state[1][0].mu["weight"]) == (8, 2)
+    assert pieces(learner.opt.state[1][0].mu["weight"]) == (8, 8 // mesh.size)
