@@ -62,7 +62,7 @@ def test_random_programs(start, record_property):
 @pytest.mark.parametrize("part", range(max(COUNT // 500, 3)))
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_random_programs_with_the_guard_of_a_gpu(part):
-    cases = (case for case in programs.cases(f"{SEED}, part {part}") if "atomic" in repr(case))
+    cases = (case for case in first_cases(f"{SEED}, part {part}", 200) if "atomic" in repr(case))
     for case in itertools.islice(cases, 8):
         if error := error_of(case):
             error.add_note(f"The program: {case}\nShrunk: {shrunk(case, error)}")

@@ -17,7 +17,7 @@ A `View` reads and writes through another cell, and has that cell's ref, name an
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from cellax.base import placement
 from cellax.base.placement import as_type
 from cellax.base.types import Arrays, PyTree
+from cellax.base.wide_sums import is_narrow
 from cellax.core.protocol import cell_of, known_sharding, runs_on_cpu, traits
 from cellax.core.refs import is_on_host
 from cellax.diagnose.replay import drawn_from, packed
@@ -60,13 +61,18 @@ def all_or_none(
     rows = {i: log.close(new[i]) for i, log in logs.items()}
 
     def mask_of(i: int, old: jax.Array, new: jax.Array) -> jax.Array:
-        mask = finite_check.turned_non_finite(*rows.get(i, (old, new)))
-        return mask if uses_branch else finite_check.by_row(mask, known_sharding(program.refs[i]))
+        return finite_check.row_mask((old, new), known_sharding(program.refs[i]))
 
     turns = InTurns(deferred, state, unlogged, on_host) if takes_turns else None
-    masks = turns.map(mask_of, set(checked)) if turns else {}
-    in_order = [masks[i] if i in masks else mask_of(i, state[i], new[i]) for i in checked]
-    is_refused, flags = finite_check.flags_of(in_order, may_branch=uses_branch)
+    pairs = {i: rows.get(i, (state[i], new[i])) for i in checked}
+    if not checked:
+        is_refused, flags = jnp.asarray(False), jnp.zeros(0, bool)
+    elif uses_branch:
+        is_refused, flags = finite_check.flags_by_bits(list(pairs.values()))
+    else:
+        masks = turns.map(mask_of, pairs) if turns else {}
+        masks |= {i: mask_of(i, *pair) for i, pair in pairs.items() if i not in masks}
+        is_refused, flags = finite_check.flags_by_stacks([masks[i] for i in checked])
     flags = _on_any_device(flags) if checked else flags
     ok = ~_on_any_device(~outputs[-1] if has_check else is_refused)
     where = flags[:0]
@@ -87,7 +93,7 @@ def _is_cheap_and_exact(eqn: JaxprEqn) -> bool:
     """XLA may skip the rounding to a narrow float in one copy of an equation, and not the other."""
     types: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     is_cheap = lookup(eqn).role is Role.ELEMENTWISE
-    return is_cheap and not any(finite_check.is_narrow_float(aval.dtype) for aval in types)
+    return is_cheap and not any(is_narrow(aval.dtype) for aval in types)
 
 
 def _rolls_back(ref: jax.Ref) -> bool:

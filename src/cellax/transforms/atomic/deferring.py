@@ -58,8 +58,9 @@ class Deferred:
     ) -> list[jax.Array]:
         """The late values at these indices, with `others` in place of the arrays with those ids."""
         values, wanted = self._values.fork(), [self._late[i] for i in indices]
-        eqns, inputs = self._leading_to(wanted)
-        if others:
+        eqns = self._waiting
+        if others:  # Such a call is one of many, so it runs only what it needs.
+            eqns, inputs = self._leading_to(wanted)
             values.known.update({v: others.get(id(x := values.known[v]), x) for v in inputs})
         return values.run(eqns, self._run_logged).read(wanted)
 
