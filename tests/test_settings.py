@@ -60,7 +60,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.long
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_day_under_a_setting(setting, tmp_path_factory):
     file = tmp_path_factory.getbasetemp() / "day"

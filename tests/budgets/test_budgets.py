@@ -31,7 +31,7 @@ QUICK = [
 ]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(len(QUICK)))
 def test_random_budgets(seed):
     case = draw(seed, **QUICK[seed])

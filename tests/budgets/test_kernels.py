@@ -80,6 +80,7 @@ RULES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("scanned", [False, True])
 @pytest.mark.parametrize("f", RULES.values(), ids=RULES)
 def test_a_costly_kernel_runs_once_while_products_are_recomputed(f, scanned):

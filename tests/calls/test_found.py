@@ -119,6 +119,7 @@ def test_the_search_finds_a_direct_call_that_ignores_layouts(monkeypatch):
         search_from(19)
 
 
+@pytest.mark.long
 @pytest.mark.cpu_only("The search needs several devices to find this.")
 def test_the_search_finds_an_executable_that_is_shared_between_devices(monkeypatch):
     monkeypatch.setattr(internals, "inner_shardings", lambda traced, lowered: ())

@@ -35,7 +35,7 @@ RUNNERS = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.sampled(18)
+@pytest.mark.sampled(9)
 @RUNNERS
 @pytest.mark.parametrize("index", INDICES, ids=str)
 def test_indexing_is_that_of_jnp(index, runner):

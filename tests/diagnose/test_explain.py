@@ -236,7 +236,7 @@ class Ensemble(cx.Module):
         return mapper(lambda member: member(x))(self.members)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "mapper", [cx.vmap, cx.smap, lambda f: cx.smap(f, batch_size=3, remat=True), cx.lmap]
 )

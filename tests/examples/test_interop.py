@@ -74,7 +74,7 @@ def arrays(model):
     return jax.tree.leaves(eqx.filter(model, eqx.is_array))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "loop"),
     [("equinox", equinox_loop), ("flax_nnx", nnx_loop), ("flax_linen", linen_loop)],

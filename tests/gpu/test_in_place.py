@@ -75,6 +75,7 @@ def test_a_replay_buffer_under_atomic_is_not_copied(count, check, dtype, samples
     agent = by_columns(count, build)
     made = compiled(cx.atomic(step, check=check), array_on(on_gpus(count), WIDTH, dtype=dtype))
     assert_in_place(made, agent.buffer, count)
+    assert made.host_waits == 0
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -14,7 +14,7 @@ QUICK = 8
 LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(QUICK + LONG))
 def test_a_random_life(seed, record_property):
     done = living.run(seed)

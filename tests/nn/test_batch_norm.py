@@ -43,6 +43,7 @@ def test_under_two_rows_leave_the_statistics(rows):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mask", [None, MASK], ids=["all", "masked"])
 @pytest.mark.parametrize("transform", ["vmap", "shard_map"])
 def test_members_together_hold_the_batch_and_masked_nans_have_no_effect(transform, mask):

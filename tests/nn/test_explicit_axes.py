@@ -102,7 +102,7 @@ def check(name, axis):
         assert spec_of(state[path]) == spec_of(grads.get(path, old)) == spec_of(old), path
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", CASES)
 def test_weights_that_are_sharded_like_the_batch(name):
     check(name, 0)

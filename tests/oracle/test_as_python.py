@@ -29,6 +29,7 @@ def test_the_oracle_catches_a_write_that_stays_in_the_journal(monkeypatch):
             running.check("eager", program)
 
 
+@pytest.mark.long
 def test_a_program_that_the_search_has_found():
     with jax.disable_jit():
         running.check("microbatch", [("lmap", 0, [("narrowed", "param", "computed")])], True, 0)

@@ -17,7 +17,7 @@ from oracle.programs import Case
 SOAK = os.environ.get("CELLAX_SOAK")
 COUNT = round(10_000 * float(SOAK)) if SOAK else 200
 SEED = f"{'soak' if SOAK else 'quick'} on JAX {jax.__version__}"
-SHARE = 200 if SOAK else 100  # The programs of one test.
+SHARE = 200 if SOAK else 50  # The programs of one test.
 
 
 def first_cases(seed, count):

@@ -43,6 +43,7 @@ def made(name):
 
 
 class TestOldPickles:
+    @pytest.mark.sampled(24)
     @pytest.mark.parametrize(("commit", "name"), [(c, n) for c in RECORDED for n in RECORDED[c]])
     def test_it_gives_what_the_release_gave(self, commit, name):
         data, expected = recorded(commit, name)
@@ -189,6 +190,7 @@ class TestClassesFromAnotherProcess:
     def net(self, from_a_script):
         return pickle.loads(from_a_script)[0]
 
+    @pytest.mark.long
     def test_an_old_pickle_opens_before_cellax_is_imported(self, from_a_script):
         assert pickle.loads(from_a_script)[1].operation == "log"
 

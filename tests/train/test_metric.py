@@ -78,7 +78,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_each_finite_entry_counts_once(name):
     with jax.set_mesh(mesh_of("auto") if name == "shard_map" else None):

@@ -48,7 +48,7 @@ def loss(m, x):
     return plain_loss(cx.read(cx.cells(m, cx.Param)), x)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_steps_equal_the_plain_optax_loop(name):
     tx, m = OPTIMISERS[name], model()

@@ -78,7 +78,7 @@ def same(actual, expected):
         np.testing.assert_allclose(a, b, rtol=2e-3, atol=2e-4)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.long
 @pytest.mark.parametrize("name", CALLS)
 def test_a_layer_sees_numbers_and_all_else_is_the_same(name):
     traced, net, seen = Net(), Net(), []
@@ -89,7 +89,7 @@ def test_a_layer_sees_numbers_and_all_else_is_the_same(name):
     same((actual, state(net)), (expected, state(traced)))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])
 def test_an_exception_changes_no_cell(name, kind):

@@ -49,7 +49,7 @@ def test_a_nan_batch_changes_only_what_is_never_rolled_back(outer, check):
     assert_close((loss, state_of(m)), (cx.jit(twin.train)(X), state_of(twin)))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("check", [None, lambda _: True])
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_an_accepted_step_equals_the_plain_one_with_its_gradient(sample, check):

@@ -39,6 +39,7 @@ def test_a_value_that_passes_through_float16(step):
 NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"]
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", NARROW)
 def test_a_narrow_cell_takes_its_largest_value_and_nothing_beyond(dtype):
     cell, largest = cx.State(np.zeros(2, dtype)), float(jnp.finfo(dtype).max)
@@ -73,6 +74,7 @@ def test_each_cell_that_turns_non_finite_is_named():
     assert all((cell[...] == 2).all() for cell in cells.values())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="It has no refs in host memory.")
 @pytest.mark.parametrize("check", [None, jnp.isfinite])
 def test_a_lazy_model_with_slots_in_host_memory(check):

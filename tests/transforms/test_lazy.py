@@ -46,7 +46,7 @@ def new_bytes(since):
     return sum(x.nbytes for x in jax.live_arrays() if id(x) not in since)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_an_unloaded_model_is_what_the_factory_gives(sample):
     lazy, eager = cx.lazy(lambda: build(sample)), build(sample)

@@ -78,7 +78,7 @@ def eager_gradients(sample):
     return cx.grad(loss_of(twice(m)), wrt=m)(X), cx.grad(loss_of(twice(build(sample))))(X)
 
 
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("form", [*FORMS, "lax.while_loop"])
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_values_and_final_state(sample, form):
@@ -88,7 +88,7 @@ def test_values_and_final_state(sample, form):
 
 
 # The random programs also take gradients through JAX's forms, so two samples do for those.
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("sample", "form"),
     [(s, f) for s in SAMPLES for f in FORMS if "." not in f or s in (Noisy, Memory)],

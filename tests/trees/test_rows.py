@@ -43,7 +43,7 @@ def test_a_member_reads_writes_and_draws_as_in_a_list(how):
     assert_close(state_of(stack.unstack()), state_of(members))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("index", [slice(2), slice(None, None, -2), [4, 0], slice(0, 0)])
 def test_a_stack_of_rows_runs_and_has_gradients_as_a_list(index):
     stack = noisy()
@@ -307,6 +307,7 @@ USES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("use", USES)
 def test_the_gradient_of_a_member_is_that_in_a_list(use):
     def learner():

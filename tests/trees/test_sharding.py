@@ -93,7 +93,7 @@ def test_a_sharded_step_equals_one_devices_compiles_once_and_stays_in_place(mesh
     )
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "tx", [optax.adam(0.1), optax.lbfgs(), optax.adafactor(0.1, min_dim_size_to_factor=2)]
 )

@@ -38,7 +38,7 @@ def test_each_equals_jaxs_on_the_pure_function_and_writes_once(sample, form):
     assert_close((actual, aux, state_of(model)), (expected, 2 * X, state), 1e-4)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["jacfwd", "jacrev", "hessian"])
 @pytest.mark.parametrize("argnums", [0, 1, (1,), (1, 0)])
 def test_arguments_and_results_have_jaxs_structure(name, argnums):

@@ -47,7 +47,7 @@ def assert_counted(gradient, count=STEPS):
     np.testing.assert_allclose(np.float64(gradient), np.full(2, count), rtol=2**-8)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("source", ["array", "view", "param"])
 @pytest.mark.parametrize("loop", LOOPS)

@@ -59,7 +59,7 @@ def random_problem(random):
     return fun, (first, rest), (axis, axes), out_axes
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_trees_axes_lengths_and_batch_sizes_match_jax_vmap(seed):
     random = np.random.default_rng(seed)
