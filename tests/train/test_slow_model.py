@@ -148,3 +148,11 @@ def test_a_schedule_sees_the_number_of_updates_made(every):
 def test_a_schedule_that_gives_no_number_is_explained():
     with pytest.raises(TypeError, match="must give one number"):
         cx.SlowModel(cx.Param(0.0), rate=lambda n: None).update()
+
+
+def test_astype_of_a_slow_copy_that_holds_a_view():
+    w = cx.Param(1.001)
+    tree = {"w": w, "wide": cx.view(w, dtype="float32", stop_gradient=True)}
+    slow = cx.astype([tree, cx.SlowModel(tree)], jnp.bfloat16)[1]
+    assert (slow["w"][...].dtype, slow["w"][...]) == (jnp.bfloat16, 1)
+    assert slow["wide"][...] == jnp.float32(1.001)

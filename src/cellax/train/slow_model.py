@@ -20,7 +20,7 @@ from cellax.program.skeleton import is_numeric
 from cellax.train.metric import Metric, Tally
 from cellax.transforms.jit.jit import jit
 from cellax.trees import paths
-from cellax.trees.copying import substitute
+from cellax.trees.copying import Copier, substitute
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cell_paths
@@ -129,7 +129,10 @@ class SlowModel(Module):
             if isinstance(node, Narrowed) and not isinstance(node, Viewed):
                 kept = next(iter(cell_paths(node)))
                 used[id(node)] = used.get(id(kept), node)
-        self.__setstate__({**self.__getstate__(), "_cx_copy": substitute(self._cx_copy, used)})
+        # A view rightly goes on reading a kept cell itself, which `substitute` would refuse.
+        copier = Copier(lambda _, leaf: leaf)
+        copier.replacements = used
+        self.__setstate__({**self.__getstate__(), "_cx_copy": copier.copy(self._cx_copy, "")})
 
     def _cx_parts(self) -> dict[str, Any]:
         return self._cx_own
