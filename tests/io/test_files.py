@@ -1,5 +1,7 @@
+import cProfile
 import json
 import os
+import pstats
 import random
 import stat
 import struct
@@ -631,3 +633,29 @@ def test_host_memory_stays_near_the_largest_array(path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3.5 * 2**22
+
+
+@pytest.mark.parametrize(
+    ("name", "near"),
+    [
+        (lambda n: ".".join(["0"] * n), lambda n: "w"),
+        (lambda n: ".".join(["0"] * n) + ".w", lambda n: "0.w"),
+        (lambda n: ".".join(["0"] * n), lambda n: ".".join(["0"] * (n - 4))),
+        (lambda n: "1" * 100 * n + ".w", lambda n: "w"),
+    ],
+)
+def test_the_work_of_a_load_is_in_proportion_to_the_names(path, name, near):
+    def calls(length):
+        foreign(path, {name(length): np.float32(0)})
+        tree, profile = {near(length): cx.Param(0.0)}, cProfile.Profile()
+        with pytest.raises(ValueError, match="does not fit"), profile:
+            cx.load(path, tree)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(20) * 3 > calls(60)
+
+
+def test_an_empty_array_with_a_long_axis_is_refused_at_once(path):
+    by_hand(path, {"w": ("F32", [0, 10**12], b"")})
+    with pytest.raises(ValueError, match="do not make up the stack"):
+        cx.load(path, [[{"w": cx.Param(0.0)}]])

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import P
+from safetensors.numpy import save_file
 from samples import Noisy, X
 from support import Bag, assert_close, bytes_of, normal, state_of
 
@@ -349,3 +350,66 @@ def test_a_member_that_loops_over_its_own_stack_needs_no_gradient_of_all(static)
     assert_close(population.layers.w[3], jnp.stack([first - second / 2, second - first / 2]))
     made = re.findall(r"stablehlo\.(\w+).* tensor<12x2x16x16xf32>$", train.lower(3).as_text(), re.M)
     assert not {"broadcast_in_dim", "pad", "add"} & set(made)
+
+
+OVERLAPS = {
+    "whole and row": lambda s: {"a": s, "b": s[1]},
+    "slices": lambda s: {"a": s[:2], "b": s[1:]},
+    "rows of rows": lambda s: {"a": s[[3, 1]], "b": s[1:][0]},
+}
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+@pytest.mark.parametrize("how", ["write", "jit", "load"])
+def test_a_row_takes_one_value(overlap, how, tmp_path):
+    stack = counters()
+    tree = OVERLAPS[overlap](stack)
+
+    def put(a, b):
+        shapes = {name: jax.tree.leaves(cx.read(part))[0].shape for name, part in tree.items()}
+        values = {"a.n": np.full(shapes["a"], a, "f4"), "b.n": np.full(shapes["b"], b, "f4")}
+        if how == "load":
+            save_file(values, tmp_path / "file")
+            return cx.load(tmp_path / "file", tree)
+        return (cx.jit if how == "jit" else lambda f: f)(lambda: cx.write(tree, values))()
+
+    with pytest.raises(ValueError, match=r"'[ab]\.n' and '[ab]\.n' share rows"):
+        put(7, 0)
+    assert not stack.n[...].any()
+    put(7, 7)
+    assert (stack.n[1] == 7).all()
+
+
+def test_a_snapshot_with_kept_rows_goes_back_also_under_jit():
+    stack = noisy(2)
+    tree = Bag(stack=stack, first=stack[0], narrow=cx.view(stack[1], dtype=jnp.bfloat16))
+    before = bytes_of(tree)
+    cx.write(tree, cx.read(tree))
+    cx.jit(lambda: cx.write(tree, cx.read(tree)))()
+    cx.jit(lambda: cx.write(list(stack), state_of(list(stack))))()
+    assert bytes_of(tree) == before
+
+
+DRAWS = {
+    "scan": lambda rows, draw: cx.scan(lambda _, member: (None, draw(member)), None, rows)[1],
+    "vmap": lambda rows, draw: cx.vmap(draw)(rows),
+    "smap": lambda rows, draw: cx.smap(draw)(rows),
+    "lmap": lambda rows, draw: cx.lmap(draw)(rows),
+    "for": lambda rows, draw: jnp.stack([draw(member) for member in rows]),
+}
+
+
+@pytest.mark.parametrize("loop", DRAWS)
+def test_traced_rows_that_repeat_never_repeat_a_key(loop):
+    members = [{"rng": cx.Rng(seed)} for seed in range(3)]
+    stack, draw = cx.Stack.of(members), lambda member: jax.random.bits(member["rng"]())
+    step = cx.jit(lambda ids: DRAWS[loop](stack[ids], draw))
+    assert step(jnp.array([2, 0, 1])).tolist() == [int(draw(members[i])) for i in (2, 0, 1)]
+    drawn = [step(jnp.array(ids)) for ids in ([0, 0, 0], [0, -3, 1], [2, 1, 2], [0, 1, 2])]
+    assert len(set(jnp.concatenate(drawn).tolist())) == 12
+
+
+def test_a_write_to_one_of_two_equal_traced_rows_lands():
+    stack = counters()
+    cx.jit(lambda ids: stack[ids][0]["n"].set(5.0))(jnp.array([1, 1, 2]))
+    assert stack.n[:, 0].tolist() == [0, 5, 0, 0]

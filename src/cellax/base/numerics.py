@@ -109,3 +109,13 @@ def loses_its_kind(given: DType, dtype: DType) -> bool:
         jnp.issubdtype(given, kind) and not jnp.issubdtype(dtype, kind)
         for kind in (jnp.inexact, jnp.complexfloating)
     )
+
+
+def may_overflow(given: DType, dtype: DType) -> bool:
+    """Whether a cast to the float `dtype` is worth checking for values that are too large."""
+    if given == dtype or not is_inexact(dtype):
+        return False
+    if not is_inexact(given):
+        return True
+    # The margin exempts float32 to bfloat16, a cast that is too common to pay for a check.
+    return float(jnp.finfo(given).max) >= 1.01 * float(jnp.finfo(dtype).max)

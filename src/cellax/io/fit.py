@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.base import numerics
-from cellax.base.types import DType
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.io.casting import as_dtype
 from cellax.io.sources import Part, Source, read_each
+from cellax.trees.overlaps import conflicts
 
 
 def misfits(found: dict[str, Cell], sources: dict[str, list[Source]], cast: bool) -> dict[str, str]:
@@ -53,11 +53,24 @@ def broken_ties(sources: dict[str, list[Source]]) -> list[str]:
     ]
 
 
+def unequal_rows(offered: dict[str, tuple[Cell, Source]]) -> list[str]:
+    def value_at(path: str) -> np.ndarray:
+        (cell, source), held = offered[path], dict[str, np.ndarray]()
+        read_each({path: source}, held.__setitem__)
+        is_key = numerics.is_key(cell.dtype)
+        value = held[path] if is_key else as_dtype(source.encoding.decode(held[path]), cell.dtype)
+        # An array of another shape agrees with no row.
+        return value if value.shape[: cell.ndim] == cell.shape else np.empty((*cell.shape, 0))
+
+    found = {path: cell for path, (cell, _) in offered.items()}
+    return [f"{conflict}; skip one with rename" for conflict in conflicts(found, value_at)]
+
+
 def warn_of_overflow(found: dict[str, Cell], sources: dict[str, Source]) -> None:
     narrowed = [
         (path, part)
         for path, source in sources.items()
-        if _may_overflow(source.encoding.value_dtype, found[path].dtype)
+        if numerics.may_overflow(source.encoding.value_dtype, found[path].dtype)
         for part in source.parts
     ]
     for path, name in _out_of_range(found, narrowed).items():
@@ -96,15 +109,6 @@ def _difference(part: Part, source: Source, cell: Cell, cast: bool) -> str | Non
 
 def _but_cell_is(path: str, cell: Cell) -> str:
     return f"but '{path}' is {cell.dtype}{list(cell.shape)}"
-
-
-def _may_overflow(given: DType, dtype: DType) -> bool:
-    if given == dtype or not numerics.is_inexact(dtype):
-        return False
-    if not numerics.is_inexact(given):
-        return True
-    # The margin exempts float32 to bfloat16, a cast that is too common to read the file twice for.
-    return float(jnp.finfo(given).max) >= 1.01 * float(jnp.finfo(dtype).max)
 
 
 def _out_of_range(found: dict[str, Cell], parts: list[tuple[str, Part]]) -> dict[str, str]:

@@ -9,21 +9,21 @@ import numpy as np
 
 from cellax.arguments.checks import check_flag
 from cellax.arguments.files import check_rename_and_convert, local_path
-from cellax.base import placement
+from cellax.base import numerics, placement
 from cellax.base.types import PyTree
 from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import Rng
 from cellax.core.pending import is_pending
-from cellax.core.protocol import ref_of, source_of
+from cellax.core.protocol import is_part, ref_of, source_of
 from cellax.core.view import View
 from cellax.io.casting import as_dtype
 from cellax.io.convert import Convert, Rename, new_names
-from cellax.io.fit import broken_ties, misfits, warn_of_overflow
+from cellax.io.fit import broken_ties, misfits, unequal_rows, warn_of_overflow
 from cellax.io.names import Pairing
 from cellax.io.reading import open_files
 from cellax.io.save import cells_for_file
-from cellax.io.sources import Source, converted, origin_of, read_each
+from cellax.io.sources import Part, Source, converted, origin_of, read_each
 from cellax.trees import paths
 from cellax.trees.paths import cell_paths
 from cellax.trees.values import is_value_of, put_all
@@ -39,6 +39,7 @@ def load(
     strict: bool = True,
     cast: bool = False,
     convert: Convert | None = None,
+    keys: bool = True,
 ) -> tuple[list[str], list[str]]:
     """Loads a safetensors file, or the `index.json` of a set, into the cells of `tree`.
 
@@ -54,6 +55,7 @@ def load(
         convert: Takes a name in the file and its NumPy array, and gives an array or a dict from
             names to arrays. It comes before `rename`, and sees no keys. It may run again on an
             array, and must then give the same.
+        keys: If False, it leaves every `Rng` alone, and no key is missing or unexpected.
 
     Returns:
         The paths that the file lacks, and the names in it that no cell took.
@@ -69,6 +71,7 @@ def load(
     check_rename_and_convert(rename, convert, "a name in the file to a path")
     check_flag("strict", strict, "whether every name must match")
     check_flag("cast", cast, "whether to convert arrays to their cells' dtypes")
+    check_flag("keys", keys, "whether to load each Rng too")
     found = cells_for_file(tree, "load")
     with contextlib.ExitStack() as closing:
         arrays = [array for listed in open_files(path, closing).values() for array in listed]
@@ -76,6 +79,10 @@ def load(
         by_path = {new: parts[name] for name, new in new_names(parts, rename).items()}
         listed = cell_paths(tree).items()
         targets = {name: cell for cell, names in listed if names[0] in found for name in names}
+        if not keys:
+            found = {name: cell for name, cell in found.items() if not isinstance(cell, Rng)}
+            targets = _without_keys(targets, by_path)
+        rows = _rows_beside_their_stack(tree, targets, by_path)
         narrowed = _resolve_views(tree, targets, by_path)
         pairing = Pairing(by_path, targets)
         # Published weights come without random keys.
@@ -83,12 +90,14 @@ def load(
         sources = {n: pairing.sources[c] for n, c in found.items() if c in pairing.sources}
         needed = [name for name, cell in found.items() if needs_keys or not isinstance(cell, Rng)]
         missing = [name for name in needed if name not in sources]
-        unexpected = [array.name for array in pairing.unused.values()]
+        unexpected = [a.name for a in pairing.unused.values() if keys or not _is_key(a)]
 
         unfit = misfits(found, {n: s for n, s in sources.items() if found[n] not in narrowed}, cast)
         unfit |= misfits(found, {n: s for n, s in sources.items() if found[n] in narrowed}, True)
         problems = [*pairing.problems, *unfit.values()]
-        problems += broken_ties({n: offered for n, offered in sources.items() if n not in unfit})
+        fitting = {name: offered for name, offered in sources.items() if name not in unfit}
+        problems += broken_ties(fitting)
+        problems += unequal_rows(rows | {n: (found[n], each[0]) for n, each in fitting.items()})
         skipped = [part.name for n in unfit for source in sources[n] for part in source.parts]
         remedies = [_how_to_skip(skipped, rename)] if unfit else []
         if not sources or (strict and (missing or unexpected)):
@@ -106,6 +115,28 @@ def load(
         warn_of_overflow(found, chosen)
         _write(found, chosen, narrowed)
     return missing, unexpected
+
+
+def _without_keys(targets: dict[str, Cell], by_path: dict[str, Part]) -> dict[str, Cell]:
+    """Also drops from `by_path` whatever the file has at the path of an `Rng`."""
+    for path, cell in targets.items():
+        if isinstance(cell, Rng):
+            by_path.pop(path, None)
+    return {path: cell for path, cell in targets.items() if not isinstance(cell, Rng)}
+
+
+def _is_key(array: Part) -> bool:
+    return numerics.is_key(array.encoding.value_dtype)
+
+
+def _rows_beside_their_stack(
+    tree: PyTree, targets: dict[str, Cell], by_path: dict[str, Part]
+) -> dict[str, tuple[Cell, Source]]:
+    """Those for which the file has an array. Their stack's array is the one that is loaded."""
+    loaded = set(map(source_of, targets.values()))
+    leaves = paths.leaves(tree, lambda _, node: isinstance(node, Cell))
+    rows = {p: x for p, x in leaves if is_part(x) and p in by_path and p not in targets}
+    return {p: (x, Source([by_path[p]])) for p, x in rows.items() if source_of(x) in loaded}
 
 
 def _resolve_views(

@@ -3,17 +3,20 @@
 import collections
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 
 from cellax.base.types import Shape
 from cellax.core.cell import Cell
 from cellax.core.protocol import stack_depths
 from cellax.io.sources import Part, Source, origin_of
-from cellax.trees.paths import member_path
+from cellax.trees.paths import member_path, parts_of
 
 Numbers = tuple[int, ...]
 Group = dict[Numbers, str]  # Paths that differ only in their numbers, by those numbers.
 Grids = list[Group]  # Groups that each have one path for every member of a stack.
+
+# These bound the work for one name, whatever a file holds.
+_MOST_NESTED_STACKS, _MOST_CHOICES_OF_NUMBERS, _MOST_DIGITS = 4, 1000, 12
 
 
 class Pairing:
@@ -103,11 +106,14 @@ class Pairing:
         )
 
 
-def _groups(numbered: Iterable[str], wholes: Container[str]) -> dict[str, list[Group]]:
+def _groups(numbered: Iterable[str], wholes: Collection[str]) -> dict[str, list[Group]]:
     """For each of `wholes`, such as `blocks.w`, the groups of paths such as `blocks.0.w`."""
     found: dict[str, dict[Numbers, Group]] = collections.defaultdict(dict)
+    lengths = collections.defaultdict(set)
+    for whole in wholes:
+        lengths[_words(whole)].add(len(parts_of(whole)))
     for name in numbered:
-        for whole, positions, index in _without_numbers(name):
+        for whole, positions, index in _without_numbers(name, lengths.get(_words(name), ())):
             if whole in wholes:
                 found[whole].setdefault(positions, {})[index] = name
     return {whole: list(groups.values()) for whole, groups in found.items()}
@@ -117,10 +123,22 @@ def _numbers_apart(name: str) -> tuple[str, ...]:
     return tuple(sorted(name.split("."), key=str.isdecimal))
 
 
-def _without_numbers(name: str) -> Iterator[tuple[str, Numbers, Numbers]]:
-    parts = name.split(".")
-    numbers = [i for i, part in enumerate(parts) if part.isascii() and part.isdecimal()]
-    for count in range(1, min(len(numbers), 4) + 1):  # The limit bounds the search.
+def _is_number(part: str) -> bool:
+    return part.isascii() and part.isdecimal() and len(part) <= _MOST_DIGITS
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(itertools.filterfalse(_is_number, parts_of(name)))
+
+
+def _without_numbers(name: str, lengths: Container[int]) -> Iterator[tuple[str, Numbers, Numbers]]:
+    """The ways to shorten `name` to one of these `lengths`, by leaving out numbers."""
+    parts = parts_of(name)
+    numbers = [i for i, part in enumerate(parts) if _is_number(part)]
+    for count in range(1, _MOST_NESTED_STACKS + 1):
+        choices = math.comb(len(numbers), count)
+        if len(parts) - count not in lengths or choices > _MOST_CHOICES_OF_NUMBERS:
+            continue
         for positions in itertools.combinations(numbers, count):
             rest = ".".join(part for i, part in enumerate(parts) if i not in positions)
             yield rest, positions, tuple(int(parts[i]) for i in positions)
@@ -131,7 +149,7 @@ def _grids(group: Group, lengths: Shape) -> list[Grids]:
 
     The other numbers belong to stacks whose members share the cell. Each value of those has a grid.
     """
-    if math.prod(lengths) > len(group):
+    if not 0 < math.prod(lengths) <= len(group):
         return []
     indices, ways = set(itertools.product(*map(range, lengths))), []
     for axes in itertools.combinations(range(len(min(group))), len(lengths)):

@@ -6,8 +6,9 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from cellax.arguments.checks import check_array, check_instance, no_cells_in
+from cellax.arguments.checks import check_array, check_flag, check_instance, no_cells_in
 from cellax.base import numerics
 from cellax.base.messages import shown
 from cellax.base.numerics import type_text
@@ -15,12 +16,14 @@ from cellax.base.types import PyTree, T
 from cellax.base.warning import warn
 from cellax.core import pending, refs
 from cellax.core.cell import Cell
-from cellax.core.opaque import stood_for
+from cellax.core.kinds import Rng
+from cellax.core.opaque import Composite, stood_for
 from cellax.core.protocol import conform, describe, is_part, ref_of, source_of, type_of, with_part
 from cellax.core.view import View
 from cellax.private_jax import internals
 from cellax.trees import paths
 from cellax.trees.copying import substitute
+from cellax.trees.overlaps import conflicts
 from cellax.trees.paths import cell_paths
 
 
@@ -50,21 +53,23 @@ def read(tree: PyTree) -> PyTree:
     return substitute(tree, values, snapshot=True)
 
 
-def write(tree: PyTree, values: PyTree) -> None:
+def write(tree: PyTree, values: PyTree, *, keys: bool = True) -> None:
     """The reverse of `read`. `values` has the structure of `tree`, or is a dict by path.
 
-    It checks every value before it writes any.
+    It checks every value before it writes any. `keys=False` leaves every `Rng` alone, and needs no
+    value for one. Use that to copy weights, since a part shares its `Rng` with the whole model.
 
     >>> tree = {"layer": {"w": cx.Param(1.0)}}
     >>> cx.write(tree, {"layer.w": 2.0})
     >>> print(tree["layer"]["w"][...])
     2.0
     """
-    targets, given, problem = _matched(tree, values)
-    if not targets and (problem or cell_paths(values)):
+    check_flag("keys", keys, "whether to write each Rng too")
+    targets, given, problem = _matched(tree, values, keys)
+    if not targets and (problem or cell_paths(values)) and not cell_paths(tree):
         _check_order(tree, problem)
     if problem and stood_for(tree) is not tree:
-        targets, given, problem = _matched(tree := stood_for(tree), values)
+        targets, given, problem = _matched(tree := stood_for(tree), values, keys)
     if problem:
         raise ValueError(f"The values do not match the tree. {problem}")
     views, new = paths.unlisted_views(tree), {}
@@ -76,7 +81,29 @@ def write(tree: PyTree, values: PyTree) -> None:
             new[cell] = _agreed_value(cell, changed, given)
         if changed and not direct:
             new[cell] = _unless_unchanged(cell, views[changed[0]], given[changed[0]], new[cell])
+    _check_rows(tree, values, {p: x for p, x in given.items() if p not in views}, new)
     put_all(new)
+
+
+def _check_rows(
+    tree: PyTree, values: PyTree, given: Mapping[str, Any], new: Mapping[Cell, jax.Array]
+) -> None:
+    """Raises if a row gets two values. Those of a traced snapshot cannot be compared."""
+    written = set(map(source_of, new))
+    found = {p: x for p, x in paths.leaves(tree) if p in given and isinstance(x, Cell)}
+    found = {path: cell for path, cell in found.items() if source_of(cell) in written}
+    if not any(map(is_part, found.values())):
+        return
+    if any(isinstance(node, Composite) for _, node, _ in paths.walk(values)):
+        found = {path: cell for path, cell in found.items() if not numerics.is_traced(given[path])}
+
+    def value_at(path: str) -> Any:
+        with jax.ensure_compile_time_eval():
+            value = conform(found[path], given[path])
+        return value if numerics.is_traced(value) else np.asarray(internals.buffer_of(value))
+
+    for conflict in conflicts(found, value_at):
+        raise ValueError(f"{conflict}. Give each row one value, as a dict like cx.cells(tree).")
 
 
 def put_all(values: Mapping[Cell, jax.Array]) -> None:
@@ -122,7 +149,7 @@ def _check_order(tree: PyTree, problem: str | None) -> None:
 
 
 def _matched(
-    tree: PyTree, values: PyTree
+    tree: PyTree, values: PyTree, keys: bool
 ) -> tuple[dict[Cell, list[str]], dict[str, object], str | None]:
     """The cells, the values by path, and what keeps them from fitting each other."""
     targets, present = cell_paths(tree), dict(paths.leaves(tree))
@@ -130,7 +157,11 @@ def _matched(
     # A list at a cell's path is that cell's value.
     given = dict(paths.leaves(values, lambda at, x: at in wanted and isinstance(x, list | tuple)))
 
+    targets = {cell: names for cell, names in targets.items() if keys or not isinstance(cell, Rng)}
+
     def would_be_lost(path: str, value: object) -> bool:
+        if not keys and isinstance(value, Rng | jax.Array) and numerics.is_key(value.dtype):
+            return False
         if path not in present:
             return True
         if isinstance(old := present[path], Cell) or numerics.is_traced(value):

@@ -12,6 +12,7 @@ from cellax.core.refs import Use
 from cellax.program.trace import Program, trace
 from cellax.runtime.run import run
 from cellax.trees.copying import substitute
+from cellax.trees.overlaps import with_distinct_keys
 
 
 class MappedArguments(Protocol):
@@ -42,6 +43,9 @@ def on_plain_cells(loop: Callable[[M], PyTree], arguments: M, name: str) -> PyTr
 
     def pure(state: list[jax.Array], _: Arrays) -> tuple[PyTree, Arrays]:
         seen = [part_of(row_at[i], x) if i in row_at else x for i, x in enumerate(state)]
+        for i, row in row_at.items():
+            if program.uses[i] & Use.DRAW:
+                seen[i] = with_distinct_keys(row, seen[i])
         outputs, new = program(seen, [])
         for n, i in enumerate(program.written):
             if i in row_at:

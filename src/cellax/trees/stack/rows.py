@@ -87,7 +87,15 @@ class Rows(View):
         with refs.locked([ref]):
             with refs.annotated_as(refs.Use.NONE):
                 old = self.get() if method == "set" else jnp.zeros_like(self.get())
-            write(indexing.updated(old, idx, array, method), self._index)
+            write(indexing.updated(old, idx, array, method), self._touched_by(idx))
+
+    def _touched_by(self, idx: Index) -> Index:
+        """Puts the other rows out of range, or a repeat of a written row could undo the write."""
+        (choice,) = self._settings
+        if not numerics.is_traced(choice) or self.is_one_row:
+            return self._index
+        touched = jnp.zeros(self.shape, bool).at[idx].set(True).any(range(1, self.ndim))
+        return jnp.where(touched, choice.astype(int), len(self._source))
 
     def _extends(self, idx: Index) -> bool:
         """Whether `source[row, *idx]` means `source[row][idx]`, so that no row is copied."""
