@@ -143,3 +143,7 @@ def test_replace_of_a_tied_cell(around):
     assert widths(cx.replace(model, "embed", grow, tied=True)) == {"embed": 12}
     with pytest.raises(ValueError, match="'embed' still uses"):
         cx.replace(model, "out", lambda _: None, tied=True)
+
+
+def test_a_wrapped_snapshot_is_live():
+    assert cx.metrics(cx.wrap(cx.read(linear()))) == {}

@@ -1,3 +1,6 @@
+import copy
+
+import jax.numpy as jnp
 import pytest
 from samples import Dense, X, build
 from support import Bag, assert_close, state_of
@@ -72,3 +75,86 @@ def test_a_tied_parent_stays_tied(name):
     shared = Bag(gain=1)
     twin = cx.replace(Bag(a=shared, b=shared), f"{name}.gain", lambda gain: 2)
     assert twin.a is twin.b and (twin.a.gain, shared.gain) == (2, 1)
+
+
+def weight_and_views():
+    net = cx.nn.Linear(2, 2, rng=cx.Rng(0))
+    frozen = cx.view(net, stop_gradient=True)
+    return Bag(net=net, frozen=frozen, narrow=cx.view(frozen, dtype=jnp.bfloat16))
+
+
+def test_views_of_a_tied_cell_become_views_of_the_new_one():
+    ones = jnp.ones((2, 2), jnp.float16)
+    new = cx.replace(weight_and_views(), "net.weight", lambda _: cx.Param(ones), tied=True)
+    assert list(cx.cells(new)) == ["net.weight", "net.bias"]
+    assert (new.frozen.weight.dtype, new.narrow.weight.dtype) == (jnp.float16, jnp.bfloat16)
+
+    def total():
+        return sum(m.weight[...].astype(float).sum() for m in vars(new).values())
+
+    assert total() == 12 and (cx.grad(total, wrt=new)()["net.weight"] == 1).all()
+
+
+def test_a_module_in_place_of_a_viewed_cell_is_viewed_too():
+    def wrap(w):
+        return Bag(base=w, gain=cx.Param(2.0))
+
+    new = cx.replace(weight_and_views(), "net.weight", wrap, tied=True)
+    assert new.narrow.weight.gain.dtype == jnp.bfloat16
+    assert cx.grad(lambda: new.narrow.weight.gain[...], wrt=new)()["net.weight.gain"] == 0
+
+
+def test_views_within_the_members_of_a_stack_follow():
+    stack = cx.Stack(weight_and_views, 2)
+    new = cx.replace(stack, "net.bias", lambda _: cx.Param(jnp.ones(2)), tied=True)
+    assert not cx.grad(lambda: new[1].frozen.bias[0], wrt=new)()["net.bias"].any()
+    assert new[1].narrow.bias[...].tolist() == [1, 1]
+    with pytest.raises(ValueError, match=r"'1\.net\.bias' still uses\. Build that part anew"):
+        views = [stack, cx.view(stack, stop_gradient=True)]
+        cx.replace(views, "0.net.bias", lambda _: cx.Param(jnp.ones(2)), tied=True)
+
+
+def policy():
+    drop = cx.nn.Dropout(0.1, rng=cx.Rng(0))
+    return Bag(w=cx.Param(1.0), temperature=1.0, sizes=[1, 2], options=Bag(top=5), drop=drop)
+
+
+KEEPERS = {
+    "slow": cx.SlowModel,
+    "slow of slow": lambda net: cx.SlowModel(cx.SlowModel(net)),
+    "slow of a dict": lambda net: cx.SlowModel({"inner": net}),
+    "view": lambda net: cx.view(net, stop_gradient=True),
+    "view of slow": lambda net: cx.view(cx.SlowModel(net), dtype=jnp.bfloat16),
+}
+SETTINGS = {
+    "temperature": 0.1,
+    "sizes.1": 3,
+    "options.top": 9,
+    "drop": cx.nn.Dropout(0.5, rng=cx.Rng(0)),
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_copy_that_keeps_an_old_setting_is_named(keeper, setting):
+    net = policy()
+    tree = copy.deepcopy(Bag(net=net, other=KEEPERS[keeper](net)))
+    change = f"net.{setting}", lambda _: SETTINGS[setting]
+    for tied in None, True:
+        with pytest.warns(cx.CellWarning, match=rf"at 'other\.(inner\.)?{setting}'"):
+            cx.replace(tree, *change, tied=tied)
+    cx.replace(tree, *change, tied=False)
+    cx.replace(tree, f"net.{setting}", lambda old: old)
+    # As advised.
+    net = cx.replace(tree.net, setting, change[1])
+    assert cx.SlowModel(net).temperature == net.temperature
+
+
+def test_kept_rows_keep_a_setting_and_unrelated_copies_do_not():
+    stack, net, other = cx.Stack(policy, 2), policy(), policy()
+    with pytest.warns(cx.CellWarning, match=r"at 'first\.temperature'"):
+        cx.replace({"all": stack, "first": stack[0]}, "all.temperature", lambda _: 0.1)
+    tied = Bag(w=net.w, temperature=1.0)
+    tree = {"net": net, "tied": tied, "other": other, "target": cx.SlowModel(other), "steps": 3}
+    assert cx.replace(tree, "net.temperature", lambda _: 0.1)["target"].temperature == 1
+    assert cx.replace(tree, "steps", lambda _: 4)["steps"] == 4

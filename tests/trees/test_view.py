@@ -220,3 +220,23 @@ def test_a_view_that_is_made_during_init_does_not_serve_later():
             self.later = cx.Param(2.0)
 
     assert cx.view(Model(), dtype=BF16).later.dtype == BF16
+
+
+@pytest.mark.parametrize(("old", "new"), [(jnp.float32, BF16), (BF16, jnp.float32)])
+def test_views_and_slow_copies_with_no_dtype_of_their_own_follow_astype(old, new):
+    net = {"w": cx.Param(jnp.ones((), old))}
+    slow = cx.SlowModel(net)
+    followers = [net, slow, cx.SlowModel(slow)]
+    followers += [cx.view(each, stop_gradient=True) for each in followers]
+    half = cx.view(cx.view(net, dtype=jnp.float16), stop_gradient=True)
+    followers, half = cx.astype((followers, half), new)
+    assert [each["w"][...].dtype for each in followers] == [new] * 6
+    assert half["w"][...].dtype == jnp.float16
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(jnp.float16, 1e5), (jnp.float8_e4m3fn, -1e3)])
+def test_astype_warns_of_a_finite_value_that_does_not_fit(dtype, large):
+    with pytest.warns(cx.CellWarning, match=r"Bag\.w .* overflow"):
+        cx.astype(Bag(w=cx.Param([1, large])), dtype)
+    harmless = Bag(mask=cx.Param([1, -np.inf]), total=cx.State(large))
+    assert cx.astype(harmless, dtype).total[...] == large

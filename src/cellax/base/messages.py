@@ -47,7 +47,7 @@ def check_flag(name: str, value: object, meaning: str) -> None:
 
 
 def is_snapshot(value: object) -> bool:
-    return hasattr(type(value), "_cx_snapshot") and hasattr(value, "_cx_snapshot")
+    return hasattr(type(value), "_cx_arrays") and value._cx_arrays() is not None  # type: ignore[attr-defined]
 
 
 def is_index(value: Any) -> bool:

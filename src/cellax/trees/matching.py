@@ -16,6 +16,14 @@ from cellax.core.reach import reachable_cells
 _COMPARED_BY_PARTS = (Composite, dict, list, tuple, types.FunctionType, types.MethodType)
 
 
+def are_alike(first: PyTree, other: PyTree) -> bool:
+    """Whether two trees differ in nothing but the values of their cells."""
+    try:
+        return bool(Match(first, other, 1))
+    except ValueError:
+        return False
+
+
 class Match:
     """Compares member `number` with member 0. `partners` maps member 0's cells to the other's."""
 

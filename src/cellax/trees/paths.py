@@ -106,3 +106,16 @@ def member_path(cell: Cell, path: str, index: tuple[int, ...]) -> str:
     for number, depth in reversed(list(zip(index, stack_depths(cell, path), strict=True))):
         parts.insert(max(length - depth, 0), str(number))
     return ".".join(parts)
+
+
+def nodes_along(node: PyTree, target: str, path: str = "") -> Parts:
+    """The nodes on the way to the path `target`, as far as it can be followed."""
+    for name, child in () if path == target else branches(node) or ():
+        inner = join(path, name)
+        if not inner or f"{target}.".startswith(f"{inner}."):
+            return [(path, node), *nodes_along(child, target, inner)]
+    return [(path, node)]
+
+
+def node_at(tree: PyTree, path: str) -> PyTree:
+    return nodes_along(tree, path)[-1][1]

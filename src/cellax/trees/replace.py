@@ -1,25 +1,23 @@
 """`replace`: a copy of a tree with one node changed, sharing every other cell."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any
 
 from cellax.arguments.checks import check_callback, check_flag, check_instance, check_type
 from cellax.base.types import PyTree, T
-from cellax.base.warning import warn
 from cellax.core.cell import Cell
-from cellax.core.kinds import Rng
-from cellax.core.nodes import Parts, branches, join, references
+from cellax.core.nodes import branches, join
 from cellax.core.opaque import Composite
-from cellax.core.protocol import describe, source_of
 from cellax.core.reach import reachable, reachable_cells
 from cellax.trees import paths
 from cellax.trees.copying import Copier
+from cellax.trees.left_behind import check_dropped_cells, warn_of_old_settings
 from cellax.trees.module import Module
+from cellax.trees.paths import node_at, nodes_along
 from cellax.trees.stack.stack import Stack
+from cellax.trees.views import viewed_like
 
 Change = Callable[[Any], PyTree]
-_TIE_REMEDY = "Replace the tied cell itself, with tied=True, or pass tied=False to part the tie"
-_USER_REMEDY = "Build that part anew for the copy, as it does not know the new node"
 
 
 def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
@@ -32,8 +30,9 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
         path: As `cells` gives them, or the start of one.
         fn: Makes the new node from the old.
         tied: If True, the new node stands wherever the old one stood, and to drop a cell that is
-            still used elsewhere raises. Else it stands only at `path`, and such a cell causes a
-            warning, but for a tie if this is False.
+            still used elsewhere raises. A view of the old cell becomes a view of the new node.
+            Else it stands only at `path`, and such a cell causes a warning, but for a tie if this
+            is False. So does a setting that a slow copy or view keeps, unless this is False.
 
     >>> stack = cx.Stack(lambda: {"w": cx.Param(1.0)}, 3)
     >>> adapted = cx.replace(stack, "w", lambda w: {"base": w, "extra": cx.Param(0.0)})
@@ -47,36 +46,33 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     check_callback("fn", fn, "old_node", "new_node")
     check_flag("tied", tied, "whether the new node stands wherever the old one stood")
     twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
-    old, new = (_node_at(root, path) for root in (tree, twin))
-    dropped = {source_of(x) for x in paths.cell_paths(old) if not isinstance(x, Rng)}
-    dropped -= {cell for _, cell in reachable_cells(new, skipped=[id(twin)] if path else [])}
-    for user, cell, is_tie in _users(twin, dropped) if dropped else ():
-        if is_tie and tied is False:
-            continue
-        remedy = _TIE_REMEDY if is_tie else _USER_REMEDY
-        message = f"The new '{path}' lacks {describe(cell)}, which '{user}' still uses. {remedy}."
-        if tied:
-            raise ValueError(message)
-        warn(message)
-        break
+    check_dropped_cells(tree, twin, path, tied)
+    if tied is not False:
+        warn_of_old_settings(tree, twin, path)
     return twin
 
 
 def _replace_all(tree: T, path: str, fn: Change) -> T:
-    twin, along = _replace_one(tree, path, fn, True), _nodes_along(tree, path)
+    twin, along = _replace_one(tree, path, fn, True), nodes_along(tree, path)
     old = along[-1][1]
     is_in_a_stack = any(isinstance(node, Stack) for _, node in along[:-1])
     # Equal numbers, or two empty tuples, may be one object without being a tie.
     if not is_in_a_stack and (isinstance(old, Composite) or any(reachable_cells(old))):
-        new = _node_at(twin, path)
+        new = node_at(twin, path)
         for other, node, _ in paths.walk(tree):
-            if node is old and _node_at(twin, other) is not new:
-                twin = _replace_one(twin, other, lambda _: new, False)
+            if node is old and (there := node_at(twin, other)) is not new:
+                is_view = isinstance(there, Cell) and there is not old
+                seen = viewed_like(there, new) if is_view else new
+                twin = _replace_one(twin, other, _constant(seen), False)
     return twin
 
 
+def _constant(node: PyTree) -> Change:
+    return lambda _: node
+
+
 def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
-    along = _nodes_along(tree, path)
+    along = nodes_along(tree, path)
     if along[-1][0] != path:
         nearest, node = along[-1]
         names = [join(nearest, name) for name, _ in branches(node) or ()]
@@ -84,7 +80,7 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
     parents = {id(node): at for at, node in along if at != path and isinstance(node, Composite)}
     # A parent may also stand within other modules, which then need a copy too.
     parent_paths = [at for at, node, _ in paths.walk(tree) if id(node) in parents]
-    holders = {id(node) for at in parent_paths for _, node in _nodes_along(tree, at)} | set(parents)
+    holders = {id(node) for at in parent_paths for _, node in nodes_along(tree, at)} | set(parents)
     replacer = _Replacer(path, fn, parents, holders, tied_in_members)
     twin = replacer.copy(tree, "")
     if not replacer.made:
@@ -98,35 +94,6 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
                 "a function that closes over it. Use a method, which a copy rebinds."
             )
     return twin
-
-
-def _nodes_along(node: PyTree, target: str, path: str = "") -> Parts:
-    """The nodes on the way to the path `target`, as far as it can be followed."""
-    for name, child in () if path == target else branches(node) or ():
-        inner = join(path, name)
-        if not inner or f"{target}.".startswith(f"{inner}."):
-            return [(path, node), *_nodes_along(child, target, inner)]
-    return [(path, node)]
-
-
-def _node_at(tree: PyTree, path: str) -> PyTree:
-    return _nodes_along(tree, path)[-1][1]
-
-
-def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bool]]:
-    """Each path that uses one of the cells, and whether as a tie and not through a closure."""
-    nodes = list(paths.walk(tree))
-    modules = {id(node) for _, node, _ in nodes if isinstance(node, Composite)}
-    for path, node, children in nodes:
-        if isinstance(node, Cell):
-            if source_of(node) in cells:
-                yield path, node, True
-        elif children is None or (isinstance(node, Composite) and not isinstance(node, Stack)):
-            listed = {id(child) for _, child in children or ()}
-            unlisted = [held for _, held in references(node) if id(held) not in listed]
-            for _, cell in reachable_cells(unlisted, modules) if unlisted else ():
-                if cell in cells:
-                    yield path, cell, False
 
 
 class _Replacer(Copier):

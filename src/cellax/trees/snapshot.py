@@ -12,7 +12,7 @@ from cellax.core.opaque import Composite
 from cellax.trees import paths
 from cellax.trees.copying import rebuild
 from cellax.trees.frozen import freeze
-from cellax.trees.matching import Match
+from cellax.trees.matching import are_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +30,7 @@ class Template:
         return hash(type(self.module))
 
     def __eq__(self, other: object) -> bool:
-        try:
-            return isinstance(other, Template) and bool(Match(self.module, other.module, 1))
-        except ValueError:
-            return False
+        return isinstance(other, Template) and are_alike(self.module, other.module)
 
     def __repr__(self) -> str:
         return "snapshot"

@@ -10,11 +10,12 @@ from cellax.arguments.checks import check_flag, no_cells_in
 from cellax.base import numerics
 from cellax.base.messages import refuse
 from cellax.base.types import DType, Index, PyTree, T
+from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param
 from cellax.core.nodes import COMPOSITE, join
 from cellax.core.opaque import Composite, hides_arrays
-from cellax.core.protocol import cell_like, source_of, traits, views_in
+from cellax.core.protocol import cell_like, describe, source_of, traits, views_in
 from cellax.core.reach import reachable_cells
 from cellax.core.view import View
 from cellax.trees import paths
@@ -25,22 +26,22 @@ from cellax.trees.omissions import warn_of_hidden_cells
 
 
 class Narrowed(View):
-    """Read in the dtype that is its one setting, as a slow copy of a 16-bit weight is."""
+    """Read in the dtype that is its first setting, as a slow copy of a 16-bit weight is."""
 
     @property
     def dtype(self) -> DType:
-        return self._settings[0]
+        return self._source.dtype if self._settings[0] is None else self._settings[0]
 
     def _from_source(self, value: jax.Array) -> jax.Array:
-        return value.astype(self.dtype)
+        return value if self._settings[0] is None else value.astype(self.dtype)
 
 
 class Viewed(Narrowed):
     """What `cx.view` makes of a weight. Its second setting says whether to stop the gradient."""
 
-    def __init__(self, source: Cell, dtype: DType, stop_gradient: bool) -> None:
+    def __init__(self, source: Cell, dtype: DType | None, stop_gradient: bool) -> None:
         # Of nested views only the outermost casts, so an inner one rounds nothing away.
-        super().__init__(uncast(source), dtype, stop_gradient)
+        super().__init__(source if dtype is None else uncast(source), dtype, stop_gradient)
 
     def _from_source(self, value: jax.Array) -> jax.Array:
         return super()._from_source(jax.lax.stop_gradient(value) if self._settings[1] else value)
@@ -62,7 +63,7 @@ def uncast(cell: Any) -> Any:
     if not isinstance(cell, Narrowed):
         return cell if source is cell._source else cell._over(source)
     stops = isinstance(cell, Viewed) and cell._settings[1]
-    return Viewed(source, source.dtype, True) if stops else source
+    return Viewed(source, None, True) if stops else source
 
 
 def stops_gradient(cell: Cell) -> bool:
@@ -94,6 +95,14 @@ def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False
     return twin
 
 
+def viewed_like(cell: Cell, tree: T) -> T:
+    """`tree` as seen through the same calls of `view` as `cell` is."""
+    for each in reversed(list(views_in(cell))):
+        if isinstance(each, Viewed):
+            tree = _Viewer(*each._settings).copy(tree, "")
+    return tree
+
+
 class _Viewer(Copier):
     def __init__(self, dtype: DType | None, stop_gradient: bool) -> None:
         super().__init__(lambda _, leaf: leaf)
@@ -118,7 +127,7 @@ class _Viewer(Copier):
         if not (traits(cell).is_weight and (converts or stops)):
             return cell
         self.weights.add(id(source_of(cell)))
-        self.finished.append(viewed := Viewed(cell, self.dtype if converts else cell.dtype, stops))
+        self.finished.append(viewed := Viewed(cell, self.dtype if converts else None, stops))
         return viewed
 
     def _copy_composite(self, node: Composite, path: str) -> Composite:
@@ -149,17 +158,25 @@ def astype(tree: T, dtype: DTypeLike) -> T:
         if id(leaf) not in copies:
             value = leaf.get()
             if isinstance(leaf, Param) and jnp.issubdtype(leaf.dtype, jnp.floating):
-                value = value.astype(dtype)
+                value = _cast(value, dtype, leaf)
             copies[id(leaf)] = cell_like(leaf, value, stay=True)
         return copies[id(leaf)]
 
     copier = Copier(converted)
     twin = copier.copy(tree, "")
     refuse_originals(twin, copies)
-    for module in copier.twins.values():
+    for module in reversed(copier.twins.values()):  # A module's parts come before it.
         if isinstance(module, Composite):
             module._cx_retype()
     return twin
+
+
+def _cast(value: jax.Array, dtype: DType, cell: Cell) -> jax.Array:
+    narrow = value.astype(dtype)
+    can_check = numerics.may_overflow(value.dtype, dtype) and not numerics.is_traced(narrow)
+    if can_check and (jnp.isfinite(value) & ~jnp.isfinite(narrow)).any():
+        warn(f"{describe(cell)} holds values that overflow in {dtype}. Give astype a wider dtype.")
+    return narrow
 
 
 def _float_dtype(dtype: DTypeLike) -> DType:
