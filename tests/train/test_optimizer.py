@@ -206,3 +206,13 @@ def test_the_members_of_a_stack_reset_to_their_own_rates():
     stack = cx.Stack.of([member(0.1), member(0.2)])
     cx.vmap(train)(stack), cx.vmap(lambda m: m["opt"].reset())(stack), cx.vmap(train)(stack)
     assert_close(stack.w[...], jnp.array([0.8, 0.6]))
+
+
+def test_a_member_may_have_the_path_of_another_stacked_cell():
+    def member():  # Member 1 of "0" is "1.0" too.
+        return {"1": [cx.Param(jnp.ones(3))], "0": cx.Param(1.0)}
+
+    stack = cx.Stack(member, 2)
+    opt = cx.Optimizer(stack, optax.sgd(0.5, momentum=0.5), unstack=True)
+    opt.minimize(lambda: sum(cell[...].sum() for cell in cx.cells(stack).values()))
+    assert all((value == 0.5).all() for value in cx.read(cx.cells(stack)).values())

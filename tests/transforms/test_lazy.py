@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax import P
+from jax.experimental import io_callback
 from samples import SAMPLES, X, build
 from support import Bag, assert_close, bytes_of, compiles, normal, state_of
 
@@ -174,3 +175,77 @@ def test_followers_are_made_from_rows_as_loaded(how, tmp_path):
         else:
             cx.save(tmp_path / "member", member), cx.load(tmp_path / "member", lazy.stack[i])
     assert lazy.slow.w[...].tolist() == [5, 1, 7]
+
+
+def averages():
+    net = Bag(w=cx.Param(1.0), v=cx.Param(1.0))
+    slow = cx.SlowModel(cx.SlowModel(cx.SlowModel(net, rate=0.5), rate=0.5), rate=0.5)
+    return Bag(net=net, slow=slow)
+
+
+@pytest.mark.parametrize("count", [None, 2])
+def test_averages_of_averages_start_as_loaded_at_every_level(count):
+    def factory():
+        model = cx.Stack(averages, count) if count else averages()
+        return cx.view(model, stop_gradient=True), model
+
+    _, model = cx.lazy(factory)
+    cx.write(model.net.w, 10.0)
+    (model[1] if count else model).slow.update()
+    state = state_of(model)
+    assert (state["slow.w"] == 10).all() and (state["slow.v"] == 1).all()
+
+
+def test_what_is_kept_follows_what_was_loaded_and_then_dropped():
+    lazy = cx.lazy(learner)
+    cx.write(lazy.net.bias, 3.0)
+    kept = cx.cells(lazy.slow)["bias"], lazy.opt.state[0]["bias"]
+    del lazy
+    gc.collect()
+    assert [cell[0] for cell in kept] == [3, 6]
+
+
+WRITES = {
+    "set": lambda w: w.set(5.0),
+    "jit": lambda w: cx.jit(lambda: w.set(5.0))(),
+    "atomic": lambda w: cx.atomic(lambda: cx.write(w, 5.0))(),
+    "scan": lambda w: cx.scan(lambda *_: (None, w.set(5.0)), None, length=1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("as_python", [False, True])
+def test_a_write_that_is_no_loading_leaves_the_followers_as_built(write, as_python):
+    model = cx.lazy(averages)
+    with jax.disable_jit(as_python):
+        WRITES[write](model.net.w)
+    assert (model.net.w[...], model.slow.w[...]) == (5, 1)
+
+
+@pytest.mark.parametrize("callback", [io_callback, jax.pure_callback])
+@pytest.mark.parametrize("build", [cx.lazy, lambda f: cx.create_sharded(f, lambda *_: P())])
+def test_a_callback_of_the_factory_runs_once(callback, build):
+    calls, printed, rng = [], [], cx.Rng(0)
+
+    def draw(noise):
+        calls.append(noise)
+        return np.full((40, 40), len(calls), "float32")
+
+    def factory():
+        shape = jax.ShapeDtypeStruct((40, 40), "float32")
+        w = jax.jit(lambda key: callback(draw, shape, jax.random.bits(key)))(rng())
+        jax.debug.callback(printed.append, w[0, 0])
+        return cx.Param(w), cx.State(w.mean()), w[0]
+
+    with jax.set_mesh(jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))):
+        w, mean, row = build(factory)
+        assert (mean[...], w[3, 3], row[0]) == (1, 1, 1)
+    jax.effects_barrier()
+    assert calls == [jax.random.bits(cx.Rng(0)())] and printed == [1]
+
+
+def test_the_arrays_that_the_factory_used_may_be_donated():
+    w, key = jnp.ones(4), jax.random.key(3)
+    lazy = cx.lazy(lambda: Bag(w=cx.Param(w), rng=cx.Rng(key), twice=cx.Param(2 * w)))
+    w.delete(), key.delete()
+    assert (lazy.w[0], lazy.twice[0]) == (1, 2) and lazy.rng() == cx.Rng(3)()

@@ -107,10 +107,6 @@ class Composite(Opaque):
         """Pairs `(own, source)` of cells, where `own` is to be sharded like `source`."""
         return []
 
-    def _cx_sources(self) -> list[Any]:
-        """The cells from which `_cx_reinitialize` makes its own."""
-        return []
-
     def _cx_reinitialize(self) -> None:
         """Sets its followers as if it had been built just now."""
 

@@ -92,7 +92,7 @@ class Optimizer(Module):
         members = {
             name: self._params[path] for path, (_, names) in self._layout.items() for name in names
         }
-        params, first = members | self._params, next(iter(self._params.values()))
+        params, first = self._params | members, next(iter(self._params.values()))
 
         def param_of(keys: tuple[object, ...]) -> Cell:
             names = (getattr(key, "key", None) for key in reversed(keys))
@@ -104,9 +104,6 @@ class Optimizer(Module):
 
     def _cx_followers(self) -> list[tuple[Cell, Cell]]:
         return self._with_params((self.state, cells(self.loss_scale)))
-
-    def _cx_sources(self) -> list[Cell]:
-        return list(self._params.values())
 
     def _cx_reinitialize(self) -> None:
         self._reset()

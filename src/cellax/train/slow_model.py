@@ -116,9 +116,6 @@ class SlowModel(Module):
             with refs.annotated_as(refs.Use.COPY):
                 kept.set(new)
 
-    def _cx_sources(self) -> list[Cell]:
-        return [source for source, _ in self._cx_pairs]
-
     def _cx_reinitialize(self) -> None:
         for source, kept in self._cx_pairs:
             kept.set(like(kept, source.get()))

@@ -37,8 +37,8 @@ def unstacked(values: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.
 
 
 def restacked(members: Mapping[str, jax.Array], layout: Layout) -> dict[str, jax.Array]:
-    values = dict(members)
+    others, stacks = dict(members), {}  # Apart, since a member's path may be another stack's.
     for path, (lengths, paths) in layout.items():
-        rows = jnp.stack([values.pop(member) for member in paths])
-        values[path] = rows.reshape(*lengths, *rows.shape[1:])
-    return values
+        rows = jnp.stack([others.pop(member) for member in paths])
+        stacks[path] = rows.reshape(*lengths, *rows.shape[1:])
+    return others | stacks

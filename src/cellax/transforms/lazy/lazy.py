@@ -1,7 +1,7 @@
 """`lazy` and `create_sharded`: building a model from a trace of its factory."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -13,10 +13,9 @@ from cellax.base import placement
 from cellax.base.messages import refuse
 from cellax.base.numerics import is_traced
 from cellax.base.placement import Sharding
-from cellax.base.types import Aval, PyTree
+from cellax.base.types import Aval
 from cellax.core import pending, refs, scope
 from cellax.core.cell import Cell
-from cellax.core.opaque import Composite
 from cellax.core.protocol import (
     behind_placeholder,
     invalidate,
@@ -28,15 +27,14 @@ from cellax.core.protocol import (
 from cellax.core.reach import reachable, reachable_cells
 from cellax.private_jax import internals
 from cellax.program.trace import Program, name_of, trace
-from cellax.transforms.lazy.first_values import FirstValues, Recipe
-from cellax.transforms.maps.vmap import vmap
-from cellax.trees import paths
+from cellax.transforms.lazy.first_values import FirstValues
+from cellax.transforms.lazy.followers import reinitializers
+from cellax.transforms.lazy.recipe import Recipe
 from cellax.trees.copying import rebuild
 from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 from cellax.trees.shard import ShardingRule, SlotRule, check_eager, default_shardings, move, plan
-from cellax.trees.stack.stack import Stack
 
 T = TypeVar("T")
 
@@ -105,6 +103,9 @@ def _build(
     target = None if internals.only_compiles(everywhere) else everywhere
     recipe = Recipe(program, mesh if target and not rule else None)
     outer = [behind_placeholder(ref) for ref in program.refs]
+    if action == "lazy":
+        recipe.own_constants()
+    recipe.run_callbacks(lambda i: refs.load(outer[i]))
     now = range(len(made), len(made) + len(plain) + len(program.written))
     results = recipe.compute(now, lambda i: refs.load(outer[i]), [target] * len(now))
     needed = recipe.needed_state(range(len(made))) if outer else []
@@ -118,9 +119,8 @@ def _build(
         leave_pending(cell, aval, shardings.get(cell, everywhere), origin)
     if rule is not None:
         move(shardings)
-    for reinit, sources in _reinitializers(tree) if action == "lazy" else ():
-        if sources := [cell for cell in sources if cell in types]:
-            origin.add_reinitializer(trace(reinit, []), sources, mesh)
+    for reinit in reinitializers(tree, types) if action == "lazy" else ():
+        origin.add_reinitializer(trace(reinit, []), mesh)
     return tree
 
 
@@ -163,20 +163,3 @@ def _with_arrays(tree: T, arrays: Mapping[int, jax.Array], action: str) -> T:
                 "it. Make it an attribute, or compute it with NumPy."
             )
     return tree
-
-
-def _reinitializers(tree: PyTree) -> Iterator[tuple[Callable[..., None], list[Cell]]]:
-    """For each optimiser and slow copy: a function that resets its state, and its parameters."""
-    modules = {id(n): n for _, n, _ in paths.walk(tree) if isinstance(n, Composite)}.values()
-    stacks = [(s, set(map(id, s._per_member()))) for s in modules if isinstance(s, Stack)]
-    for module in modules:
-        if followers := module._cx_followers():
-            reinit, whole = _reinitialize, module
-            for stack, stacked in reversed(stacks):
-                if id(followers[0][0]) in stacked:
-                    reinit, whole = vmap(reinit), stack._part(whole)
-            yield lambda *_, f=reinit, x=whole: f(x), module._cx_sources()
-
-
-def _reinitialize(module: Composite) -> None:
-    module._cx_reinitialize()
