@@ -156,3 +156,7 @@ def test_astype_of_a_slow_copy_that_holds_a_view():
     slow = cx.astype([tree, cx.SlowModel(tree)], jnp.bfloat16)[1]
     assert (slow["w"][...].dtype, slow["w"][...]) == (jnp.bfloat16, 1)
     assert slow["wide"][...] == jnp.float32(1.001)
+
+
+def test_a_slow_copy_of_a_slow_copy_reads_as_the_model():
+    assert cx.read(cx.SlowModel(cx.SlowModel({"w": cx.Param(1.0)}, every=2))) == {"w": 1}

@@ -158,3 +158,10 @@ def test_kept_rows_keep_a_setting_and_unrelated_copies_do_not():
     tree = {"net": net, "tied": tied, "other": other, "target": cx.SlowModel(other), "steps": 3}
     assert cx.replace(tree, "net.temperature", lambda _: 0.1)["target"].temperature == 1
     assert cx.replace(tree, "steps", lambda _: 4)["steps"] == 4
+
+
+def test_a_setting_is_missed_after_an_adapter_too():
+    net = policy()
+    tree = cx.replace({"net": net, "slow": cx.SlowModel(net)}, "net.w", lambda w: {"base": w})
+    with pytest.warns(cx.CellWarning, match=r"at 'slow\.temperature'"):
+        cx.replace(tree, "net.temperature", lambda _: 0.1)

@@ -141,7 +141,8 @@ def hides_arrays(node: object) -> bool:
 
 def stood_for(tree: PyTree) -> PyTree:
     """`tree` itself or, for a slow copy, the model inside it."""
-    return tree._cx_stands_for() if isinstance(tree, Composite) else tree
+    inner = tree._cx_stands_for() if isinstance(tree, Composite) else tree
+    return tree if inner is tree else stood_for(inner)
 
 
 def attributes(instance: object) -> dict[str, Any]:

@@ -38,8 +38,8 @@ owners = weakref.WeakValueDictionary[int, Any]()
 class SharedWriteError(ValueError):
     """The members of a map write to one cell, and nothing says how their writes combine."""
 
-    # In a `shard_map`: the ref, and the axes along which the values differ.
-    varying: tuple[jax.Ref, frozenset[Hashable]] | None = None
+    # In a `shard_map`: the cell, and the axes along which the values differ.
+    varying: tuple[Any, frozenset[Hashable]] | None = None
 
 
 class Use(enum.Flag):
@@ -238,7 +238,8 @@ def check_sharding(ref: jax.Ref, value: jax.Array) -> None:
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
             f"different values along {sorted(extra, key=str)}, as without a pmean. {MERGE_REMEDY}"
         )
-        error.varying = ref, extra
+        cell = owners.get(id(ref))
+        error.varying = cell if cell is None or cell._original is None else cell._original, extra
         raise error
     specs = zip(aval.sharding.spec, given.sharding.spec, strict=True)
     if any(ours != theirs and theirs is not None for ours, theirs in specs):

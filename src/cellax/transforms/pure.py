@@ -11,7 +11,7 @@ from cellax.base import numerics, placement
 from cellax.base.types import Args, Kwargs, P, PyTree, R
 from cellax.core import scope
 from cellax.core.cell import Cell
-from cellax.core.protocol import cell_of, conform, describe, ref_of
+from cellax.core.protocol import conform, describe, ref_of
 from cellax.core.refs import SharedWriteError
 from cellax.program.trace import trace_call
 from cellax.transforms.transformed import Transformed
@@ -57,8 +57,7 @@ class _Pure(Transformed):
                 with _seen_as(varying):
                     return self._run(values, args, kwargs)
             except SharedWriteError as error:
-                ref, axes = error.varying or (None, frozenset())
-                cell = None if ref is None else cell_of(ref)
+                cell, axes = error.varying or (None, frozenset())
                 if cell not in varying or axes <= varying[cell]:
                     raise
                 varying[cell] |= axes

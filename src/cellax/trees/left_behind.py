@@ -1,5 +1,6 @@
 """What still uses the old node after `replace`: ties, optimisers, slow copies and views."""
 
+import itertools
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -44,17 +45,16 @@ def warn_of_old_settings(tree: PyTree, twin: PyTree, path: str) -> None:
         return
     holders = ((at, node) for at, node in reversed(nodes_along(tree, path)) if _cells_of(node))
     at, holder = next(holders, ("", None))
-    inner_paths = {cell: inner for inner, cell in _cells_of(holder).items()}
-    follows: dict[Cell, Cell] = {}
+    followed, follows = set(_cells_of(holder).values()), dict[Cell, Cell]()
     nodes = list(_with_slow_copies(twin, "", follows))
-    by_path, setting = dict(reversed(nodes)), path.removeprefix(f"{at}.")
+    by_path, setting = dict(nodes), path.removeprefix(f"{at}.")
     for leaf_path, leaf in nodes:
-        if isinstance(leaf, View) or (isinstance(leaf, Cell) and leaf in follows):
-            inner = inner_paths.get(follows.get(source_of(leaf), source_of(leaf)))
-            if inner is None or not f".{leaf_path}".endswith(f".{inner}"):
-                continue
-            kept = join(leaf_path.removesuffix(inner).removesuffix("."), setting)
-            if kept in by_path and are_alike(by_path[kept], old):
+        is_a_copy = isinstance(leaf, View) or (isinstance(leaf, Cell) and leaf in follows)
+        if not is_a_copy or follows.get(source_of(leaf), source_of(leaf)) not in followed:
+            continue
+        for owner in itertools.accumulate(paths.parts_of(leaf_path), join, initial=""):
+            kept, is_its_class = join(owner, setting), isinstance(holder, type(by_path.get(owner)))
+            if is_its_class and kept in by_path and are_alike(by_path[kept], old):
                 warn(
                     f"'{path}' is replaced, but a slow copy or view keeps the old value, at "
                     f"'{kept}'. Make that one anew from the new model, or pass tied=False to let "
@@ -79,7 +79,7 @@ def _with_slow_copies(
             yield at, node
         else:
             follows.update(node._cx_followers())
-            yield from _with_slow_copies(stood_for(node), at, follows)
+            yield from _with_slow_copies(node._cx_stands_for(), at, follows)
 
 
 def _users(tree: PyTree, cells: Container[Cell]) -> Iterator[tuple[str, Cell, bool]]:

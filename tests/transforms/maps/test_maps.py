@@ -423,3 +423,15 @@ def test_lmap_under_a_trace_refuses_to_write_a_cell_both_by_row_and_whole():
     with pytest.raises(ValueError, match="both one member at a time and whole"):
         cx.jit(cx.lmap(lambda row: (row.addupdate(1), rows.addupdate(1))))(rows)
     assert not rows[...].any()
+
+
+def test_in_pure_each_device_may_write_its_own_values_to_a_stack():
+    with jax.set_mesh(jax.make_mesh((2,), ("d",))):
+        stack = cx.Stack(lambda: cx.Cell(0.0), 3)
+        fill = cx.pure(lambda x: cx.vmap(lambda cell: cell.set(x[0]))(stack[1:]), {"s": stack})
+        mapped = cx.shard_map(
+            lambda x: fill({"s": jnp.zeros(3)}, x)[1]["s"],
+            in_specs=jax.P("d"),
+            out_specs=jax.P("d"),
+        )
+        assert mapped(jax.device_put(jnp.arange(1.0, 3), jax.P("d"))).tolist() == [0, 1, 1, 0, 2, 2]

@@ -33,10 +33,10 @@ def _with_followers(
     if isinstance(node, Composite) and node._cx_followers():
         yield node, stacks
     children = [child for _, child in branches(node) or ()]
-    if stood_for(node) is not node and any(_with_followers(stood_for(node), stacks)):
+    if stood_for(node) is not node and any(_with_followers(node._cx_stands_for(), stacks)):
         # The source of a slow copy may be a slow copy that is in no tree, so we build it again.
         sources = {id(own): source for own, source in node._cx_followers()}
-        children.append(substitute(stood_for(node), sources))
+        children.append(substitute(node._cx_stands_for(), sources))
     for child in children:
         yield from _with_followers(child, (*stacks, node) if isinstance(node, Stack) else stacks)
 
