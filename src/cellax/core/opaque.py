@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -11,6 +12,7 @@ import numpy as np
 
 from cellax.base.types import PyTree
 from cellax.core.scope import current
+from cellax.core.tree_calls import TREE_FILES, warn_if_given_whole
 
 # A leaf that `jax.grad`, `jax.vmap` and arithmetic refuse, and that `jax.jit` passes for free.
 _DUMMY_LEAF = np.zeros((), jax.dtypes.float0)
@@ -38,7 +40,11 @@ class Handle:
 
 
 def _flatten(node: "Opaque") -> tuple[Sequence[Any], Hashable]:
-    return node._cx_arrays() or ((_DUMMY_LEAF,), Handle(node))
+    if snapshot := node._cx_arrays():
+        return snapshot
+    if (caller := sys._getframe().f_back) and caller.f_code.co_filename in TREE_FILES:
+        warn_if_given_whole(node, caller)
+    return (_DUMMY_LEAF,), Handle(node)
 
 
 def _unflatten(handle: Any, leaves: Iterable[object]) -> "Opaque":
@@ -67,6 +73,10 @@ class Opaque:
     def _cx_arrays(self) -> tuple[list[Any], Any] | None:
         """If this is a snapshot: its arrays, and a template that can be filled with others."""
         return None
+
+    def _cx_is_live(self) -> bool:
+        """Whether it is a cell, or a module that holds one."""
+        return True
 
 
 @dataclasses.dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
 
 from cellax.arguments.checks import check_function
-from cellax.core.opaque import Composite
+from cellax.core.opaque import Composite, Opaque
 from cellax.trees.calls import annotating_calls, should_annotate
 from cellax.trees.module import Module
 
@@ -40,6 +40,9 @@ class Transformed(Composite):
     def _cx_parts(self) -> dict[str, Any]:
         # A transformed module keeps its paths; a function or method owns no cells.
         return {"": self._fn}
+
+    def _cx_is_live(self) -> bool:
+        return isinstance(self._fn, Opaque) and self._fn._cx_is_live()
 
     def __repr__(self) -> str:
         return f"<cellax {type(self).__name__.strip('_').lower()} of {self._fn!r}>"

@@ -13,6 +13,7 @@ from cellax.core.kinds import Param
 from cellax.core.nodes import join
 from cellax.core.opaque import Composite, attributes
 from cellax.core.protocol import give_name
+from cellax.core.reach import reachable_cells
 from cellax.trees import paths
 from cellax.trees.calls import annotating_calls, should_annotate
 from cellax.trees.copying import refuse_originals
@@ -94,6 +95,9 @@ class Module(Composite, metaclass=_Freezing):
 
     def _cx_arrays(self) -> tuple[list[Any], Template] | None:
         return take_apart(self) if hasattr(self, "_cx_frozen") else None
+
+    def _cx_is_live(self) -> bool:
+        return any(reachable_cells(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = super().__deepcopy__(memo)
