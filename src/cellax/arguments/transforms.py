@@ -1,14 +1,17 @@
 """Checks of the options of transforms."""
 
 import numbers
+import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from cellax.arguments.checks import check_callback, is_iterable
-from cellax.base.messages import refuse, shown
+from cellax.arguments.checks import check_callback, check_integers, is_iterable
+from cellax.base.messages import is_index, refuse, shown
+from cellax.base.numerics import is_array
 from cellax.base.types import Policy, PyTree
 from cellax.base.warning import warn
 from cellax.core.opaque import hides_arrays
@@ -34,13 +37,28 @@ def checked_policy(policy: Policy | None) -> Policy | None:
     return lambda *_, **__: refuse("policy", policy, wanted)
 
 
-def check_static_selection(name: str, value: Any, single: type, wanted: str) -> None:
-    if value is None or isinstance(value, single) or is_iterable(value):
-        return
+def checked_argnums(value: Any, wanted: str) -> int | tuple[int, ...]:
+    """One integer of any type as an int, and any sequence or array of them as a tuple."""
+    if is_index(value):
+        return operator.index(value)
+    value = tuple(value) if isinstance(value, Iterator) else value
+    check_integers("argnums", value, wanted)
+    return tuple(map(operator.index, value))
+
+
+def checked_static(name: str, value: Any, single: type, wanted: str) -> tuple[Any, ...]:
+    """The positions or names of the static arguments. `single` is the type of one."""
+    if isinstance(value, single):
+        return (value,)
+    if is_iterable(value):
+        if single is int and is_array(value):
+            check_integers(name, value, wanted)
+        return tuple(operator.index(x) if is_index(x) else x for x in value)
     if value:
         refuse(name, value, wanted)
-    if value is not False:
+    if value is not False and value is not None:
         warn(f"{name} takes {wanted}, not {shown(value)}, which makes no argument static.")
+    return ()
 
 
 def check_length(name: str, length: Any) -> None:

@@ -45,13 +45,9 @@ class Parameters:
     """The parameters of a function, and which of them are static."""
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        numbers: int | Iterable[int] | None,
-        names: str | Iterable[str] | None,
+        self, fn: Callable[..., Any], numbers: Iterable[int], names: Iterable[str]
     ) -> None:
-        self.numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
-        self.names = {names} if isinstance(names, str) else set(names or ())
+        self.numbers, self.names = set(numbers), set(names)
         try:
             listed = list(inspect.signature(fn).parameters.values())
         except ValueError:  # Some built-in functions have no signature.

@@ -6,7 +6,8 @@ from typing import Any, Literal, TypeVar, overload
 
 import jax
 
-from cellax.arguments.checks import check_count, check_flag, check_integers, no_cells_in
+from cellax.arguments.checks import check_count, check_flag, no_cells_in
+from cellax.arguments.transforms import checked_argnums
 from cellax.base import numerics
 from cellax.base.types import Args, Kwargs, P, PyTree, R
 from cellax.core.kinds import Param
@@ -149,8 +150,7 @@ class _ValueAndGrad(Transformed):
     ) -> None:
         super().__init__(fn)
         check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
-        if wrt is None:
-            check_integers("argnums", argnums, "an int or a tuple of ints (a model goes in wrt=)")
+        argnums = checked_argnums(argnums, "an int or a tuple of ints (a model goes in wrt=)")
         if wrt is not None and argnums != 0:
             raise ValueError(
                 "Give argnums or wrt, not both. To get both kinds, put the argument in a Param."

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from cellax.arguments.checks import check_flag, check_function, check_integers
+from cellax.arguments.checks import check_flag, check_function
+from cellax.arguments.transforms import checked_argnums
 from cellax.base.messages import refuse, shown
 from cellax.base.numerics import is_inexact, is_traced
 from cellax.base.types import Args, Arrays, Kwargs, P, PyTree
@@ -122,7 +123,7 @@ class _Jacobian(Transformed):
         **options: bool,
     ) -> None:
         check_function(fun, "fun")
-        check_integers("argnums", argnums, "an int or a tuple of ints")
+        argnums = checked_argnums(argnums, "an int or a tuple of ints")
         check_flag("has_aux", has_aux, "whether the function returns a pair with aux")
         for name, flag in options.items():
             check_flag(name, flag, "the option of that name in JAX")
@@ -132,7 +133,7 @@ class _Jacobian(Transformed):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         def jacobian(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
-            numbers = tuple(range(len(points))) if isinstance(self._argnums, Sequence) else 0
+            numbers = 0 if isinstance(self._argnums, int) else tuple(range(len(points)))
             derived = self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)
             result, aux = derived(*points)
             return _as_derivative(result), aux

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 import jax
 
 from cellax.arguments.checks import check_count, check_flag, check_type
-from cellax.arguments.transforms import check_static_selection, parse_size
+from cellax.arguments.transforms import checked_static, parse_size
 from cellax.base.types import Args, Arrays, Kwargs, P, R
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
@@ -114,13 +114,13 @@ def jit(
     >>> print(double(1.0), double(2.0), calls[...])
     2.0 4.0 2
     """
-    check_static_selection("static_argnums", static_argnums, int, "an int or a tuple of ints")
-    check_static_selection("static_argnames", static_argnames, str, "a name or a tuple of names")
+    numbers = checked_static("static_argnums", static_argnums, int, "an int or a tuple of ints")
+    names = checked_static("static_argnames", static_argnames, str, "a name or a tuple of names")
     check_flag("donate", donate, "whether written cells donate their memory")
     check_count(max_traces, "max_traces")
     check_type("compiler_options", compiler_options, Mapping | None, "a dict of XLA's flags")
     budget = None if memory is None else parse_size(memory)
-    options = static_argnums, static_argnames, donate, max_traces, compiler_options, budget
+    options = numbers, names, donate, max_traces, compiler_options, budget
     if fn is None:
         return lambda fn: _Jit(fn, *options)
     return _Jit(fn, *options)
@@ -141,8 +141,8 @@ class _Jit(Transformed):
     def __init__(
         self,
         fn: Callable[..., Any],
-        numbers: int | Iterable[int],
-        names: str | Iterable[str],
+        numbers: Iterable[int],
+        names: Iterable[str],
         donate: bool,
         max_traces: int | None,
         compiler_options: Mapping[str, Any] | None,
