@@ -94,6 +94,30 @@ def test_dropout():
     assert not cx.grad(lambda x: cx.nn.Dropout(1, rng=cx.Rng(0))(x, train=True).sum())(x).any()
 
 
+def test_a_sweep_of_dropout_rates():
+    rates, x = (0.0, 0.25, 1.0), normal(64)
+    stack = cx.Stack.of([cx.nn.Dropout(cx.State(rate), rng=cx.Rng(0)) for rate in rates])
+    assert list(cx.cells(stack)) == ["rate", "rng"]
+
+    def with_gradient(layer):
+        y, pullback = cx.vjp(lambda x: layer(x, train=True), x)
+        return y, *pullback(x)
+
+    plain = [cx.nn.Dropout(rate, rng=cx.Rng(0)) for rate in rates]
+    assert list(cx.cells(plain[1])) == ["rng"]
+    expected = cx.jit(lambda: jnp.stack([layer(x, train=True) for layer in plain]))()
+    assert_close(cx.jit(cx.vmap(with_gradient))(stack), (expected, expected))
+
+
+def test_a_schedule_of_dropout_rates():
+    layer, x = cx.nn.Dropout(cx.State(0.0), rng=cx.Rng(0)), jnp.ones(64, jnp.bfloat16)
+    step = cx.jit(layer, static_argnames="train", max_traces=1)
+    for rate, values in (0, {1}), (0.5, {0, 2}), (1, {0}), (-0.5, {1}), (1.5, {0}):
+        layer.rate[...] = rate
+        y = step(x, train=True)
+        assert y.dtype == x.dtype and set(y.tolist()) == values
+
+
 def test_misuse_is_explained():
     rng = cx.Rng(0)
     for call, message in [
@@ -105,6 +129,9 @@ def test_misuse_is_explained():
         (lambda: cx.nn.BatchNorm(3)(X[0, 0], train=True), "two or more rows"),
         (lambda: cx.nn.BatchNorm(3, momentum=2), "momentum"),
         (lambda: cx.nn.Dropout(1.5, rng=rng), "rate"),
+        (lambda: cx.nn.Dropout(cx.State(1.5), rng=rng), "rate.*between 0 and 1"),
+        (lambda: cx.nn.Dropout(cx.Param(0.5), rng=rng), "rate.*a State that holds one"),
+        (lambda: cx.nn.Dropout(cx.State([0.5]), rng=rng), "rate.*a State that holds one"),
         (lambda: cx.jit(cx.nn.Dropout(0.5, rng=rng))(X, train=True), "static_argnames"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -11,8 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from cellax.arguments.checks import check_flag
+from cellax.base.messages import check_unmasked
 from cellax.base.types import Shape
-from cellax.core.kinds import Rng
+from cellax.core.cell import Cell
+from cellax.core.kinds import Rng, State
+from cellax.private_jax.internals import is_eager
 
 
 def is_integer(value: object, least: int) -> bool:
@@ -39,6 +42,15 @@ def check_range(name: str, value: Any, most: float = math.inf) -> None:
         raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}.") from None
     if not is_within:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def check_rate(rate: object) -> None:
+    if not isinstance(rate, Cell):
+        check_range("rate", rate, 1)
+    elif not isinstance(rate, State) or rate.shape:
+        raise TypeError(f"rate must be a number, or a State that holds one, not {rate!r}.")
+    elif is_eager():
+        check_range("rate", float(rate[...]), 1)
 
 
 def check_rng(rng: object) -> None:
@@ -96,6 +108,7 @@ def as_array(name: str, value: object) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
+        check_unmasked(name, value)
         raise TypeError(f"{name} must be an array, not {reprlib.repr(value)}.") from error
 
 

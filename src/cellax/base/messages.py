@@ -46,6 +46,16 @@ def check_flag(name: str, value: object, meaning: str) -> None:
         )
 
 
+def check_unmasked(name: str, value: object) -> None:
+    """To convert a NumPy masked array, or a list of them, would bring back what it hides."""
+    leaves = jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+    if any(isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x) for x in leaves):
+        raise ValueError(
+            f"{name} is a NumPy masked array, and its mask would be lost. Say what stands for the "
+            "masked entries, as with array.filled(np.nan)."
+        )
+
+
 def is_snapshot(value: object) -> bool:
     return hasattr(type(value), "_cx_arrays") and value._cx_arrays() is not None  # type: ignore[attr-defined]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from cellax.base import numerics
 from cellax.base.display import rendered
+from cellax.base.messages import check_unmasked
 from cellax.base.numerics import loses_its_kind, type_text
 from cellax.base.placement import WIDE, keeping, varying_type, without_axes
 from cellax.base.types import Aval, DType, Index
@@ -158,6 +159,8 @@ class Cell(Opaque):
             value._refuse(f"as the value of {self._describe()}")
         if dtype in WIDE and not internals.is_eager():
             refs.check_width(self._live_ref())
+        if isinstance(value, np.ndarray | list | tuple):
+            check_unmasked(f"The value for {self._describe()}", value)
         kind = type(value).__name__
         try:
             if isinstance(value, jax.Array):

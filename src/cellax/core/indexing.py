@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from cellax.base import numerics
-from cellax.base.messages import refuse
+from cellax.base.messages import check_unmasked, refuse
 from cellax.base.types import Arrays, Index, Shape
 from cellax.core import pending, refs
 from cellax.core.opaque import Opaque
@@ -24,6 +24,8 @@ def check_bounds(index: Index, shape: Shape, ref: jax.Ref) -> None:
             width = max(len(shape) - sum(widths), 0)
         elif isinstance(entry, Opaque):
             refuse(f"An index of {refs.describe(ref)}", entry, "a value, such as cell[...]")
+        elif isinstance(entry, np.ndarray):
+            check_unmasked(f"An index of {refs.describe(ref)}", entry)
         elif _is_integer(entry) and axis < len(shape) and not -shape[axis] <= entry < shape[axis]:
             raise IndexError(
                 f"Index {entry} is out of range for axis {axis} of {refs.describe(ref)}, "

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.arguments.layers import as_array, check_python_bool, check_range, check_rng
-from cellax.core.kinds import Rng
+from cellax.arguments.layers import as_array, check_python_bool, check_rate, check_rng
+from cellax.base.numerics import widened
+from cellax.core.kinds import Rng, State
 from cellax.nn._arrays import sharding_for, spec_of
 from cellax.trees.module import Module
 
@@ -13,16 +14,19 @@ from cellax.trees.module import Module
 class Dropout(Module):
     """In training, zeroes each entry with probability `rate` and scales up the others.
 
-    It keeps `rng`, and draws one key from it for each call.
+    It keeps `rng`, and draws one key from it for each call. For a schedule or a sweep, `rate` may
+    be a scalar `State`. That is kept as the cell `rate`, and is clipped to [0, 1] at each read.
 
     >>> print(cx.nn.Dropout(0.5, rng=cx.Rng(0))(jnp.ones(3), train=False))
     [1. 1. 1.]
     """
 
-    def __init__(self, rate: float, *, rng: Rng) -> None:
-        check_range("rate", rate, 1)
+    def __init__(self, rate: float | State, *, rng: Rng) -> None:
+        check_rate(rate)
         check_rng(rng)
-        self._rate = float(rate)
+        self._rate = None if isinstance(rate, State) else float(rate)
+        if isinstance(rate, State):
+            self.rate = rate
         self.rng = rng
 
     def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
@@ -36,5 +40,13 @@ class Dropout(Module):
             raise TypeError("A snapshot cannot draw keys. Call the live model, or use cx.pure.")
         # Without a sharding, each device would draw the mask of the whole batch.
         sharding = sharding_for(x, *spec_of(x)) if any(spec_of(x)) else None
-        kept = jax.random.bernoulli(self.rng(), 1 - self._rate, x.shape, out_sharding=sharding)
-        return jnp.where(kept, x / (1 - self._rate), 0)
+        share: ArrayLike
+        divisor: ArrayLike
+        if self._rate is None:
+            share = jnp.clip(1 - widened(self.rate[...]), 0, 1)
+            # At a rate of 1 nothing is kept, but a division by 0 would make the gradient NaN.
+            divisor = jnp.where(share == 0, 1, share).astype(jnp.result_type(x, 1.0))
+        else:
+            share = divisor = 1 - self._rate
+        kept = jax.random.bernoulli(self.rng(), share, x.shape, out_sharding=sharding)
+        return jnp.where(kept, x / divisor, 0)

@@ -1,6 +1,7 @@
 """`Metric`: numbers to log, gathered from anywhere in a step and fetched now and then."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -89,11 +90,14 @@ class Metric(Module):
         return {"": self._tally}
 
     def add(self, x: ArrayLike, mask: ArrayLike | None = None) -> None:
-        """Takes in each finite entry of `x` for which `mask`, broadcast to it, is true."""
+        """Takes in each finite entry of `x` for which `mask`, broadcast to it, is true.
+
+        It leaves out the masked entries of a NumPy masked array, be that `x` or `mask`.
+        """
         tally = self._tally
         if self._is_muted or not isinstance(tally, Tally):
             return
-        x = _as_entries("x", x)
+        x = _as_entries("x", x, np.nan)
         counted = None if mask is None else _as_mask(mask, x)
         part = _reduced(x, counted, tally.reduce, tally.dtype)
         with refs.locked([ref := ref_of(tally)]):
@@ -105,11 +109,12 @@ class Metric(Module):
                 tally.set(_combined(old, part, tally.reduce))
 
 
-def _as_entries(name: str, given: Any) -> jax.Array:
+def _as_entries(name: str, given: Any, if_masked: float) -> jax.Array:
     if isinstance(given, Cell):
         refuse(name, given, "an array")
     if not numerics.is_array(given):
         check_array(name, given)
+    given = jax.tree.map(functools.partial(_filled, filler=if_masked), given)
     has_tracers = any(map(numerics.is_traced, jax.tree.leaves(given)))
     if not (isinstance(given, jax.Array) or has_tracers):
         given = np.array(given)
@@ -121,8 +126,12 @@ def _as_entries(name: str, given: Any) -> jax.Array:
     return entries
 
 
+def _filled(x: Any, filler: float) -> Any:
+    return np.where(x.mask, filler, x.data) if isinstance(x, np.ma.MaskedArray) else x
+
+
 def _as_mask(given: ArrayLike, x: jax.Array) -> jax.Array:
-    mask = _as_entries("mask", given)
+    mask = _as_entries("mask", given, 0)
     try:
         return jnp.broadcast_to(mask.astype(bool), x.shape)
     except ValueError:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from cellax.arguments.checks import check_array, check_flag
 from cellax.arguments.training import check_normalize
-from cellax.base.messages import shown
+from cellax.base.messages import check_unmasked, shown
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
@@ -114,6 +114,7 @@ class Normalize(Module):
         x = self._checked(x)
         if jnp.iscomplexobj(x):
             raise TypeError("Normalize takes real values. Split complex ones into two features.")
+        check_unmasked("mask", mask)
         mask = jnp.asarray(True if mask is None else mask, bool)
         if mask.shape == x.shape[: x.ndim - len(self._shape)]:
             mask = mask.reshape(mask.shape + (1,) * len(self._shape))
@@ -169,6 +170,7 @@ class Normalize(Module):
 
     def _checked(self, x: ArrayLike) -> jax.Array:
         check_array("x", x)
+        check_unmasked("x", x)
         x = jnp.asarray(x)
         if x.shape[max(x.ndim - len(self._shape), 0) :] != self._shape:
             raise ValueError(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cellax.base import numerics
+from cellax.base.messages import check_unmasked
 from cellax.program.skeleton import flatten, is_numeric
 from cellax.transforms.maps.axes import leaf_axes, output_axis
 
@@ -86,6 +87,7 @@ class _Output:
         if self.pieces is not None:
             self.pieces.append(value if self.is_batch else jnp.expand_dims(value, self.axis))
             return
+        check_unmasked("A result of lmap", value)
         value = np.asarray(value)
         if self.is_batch:
             self.rows[index : index + value.shape[self.axis]] = np.moveaxis(value, self.axis, 0)
