@@ -43,6 +43,12 @@ def annotations_of(eqn: JaxprEqn) -> list[object]:
     return [name.annotation for name, _ in internals.scopes_of(eqn) if isinstance(name, _Name)]
 
 
+def current_annotations() -> list[object]:
+    """Those that an equation would get here, or those of the one that JAX is transforming."""
+    names = (scope.name for scope in source_info_util.current_name_stack().stack)
+    return [name.annotation for name in names if isinstance(name, _Name)]
+
+
 def as_written(fn: Any) -> Any:
     """A function or bound method without the wrapper that annotates its calls."""
     if isinstance(fn, types.MethodType):

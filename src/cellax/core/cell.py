@@ -291,7 +291,7 @@ class Cell(Opaque):
         if copy is False:
             raise ValueError(f"{self._describe()} never shares its memory. Leave out copy=False.")
         if not internals.is_eager():
-            self._refuse("as a NumPy array inside a transform")
+            self._refuse("as a NumPy array inside a transform", "Use jax.numpy on cell[...]")
         return np.array(self.get(), dtype)
 
     def __getstate__(self) -> tuple[Any, Any, dict[str, Any]]:

@@ -17,6 +17,7 @@ from cellax.base.locks import call_locked, exhaust, lock
 from cellax.base.numerics import is_inexact, is_traced
 from cellax.base.types import Arrays
 from cellax.core import pending, scope
+from cellax.core.jax_errors import accessing
 from cellax.private_jax import internals
 from cellax.private_jax.verify import verify
 
@@ -26,10 +27,10 @@ LOST_REMEDY = (
     "Its memory was donated to a call that failed. Bring it back with cx.load or cx.write; "
     "cx.jit(fn, donate=False) rules this out."
 )
-MERGE_REMEDY = (
-    'Declare how the writes combine, with State(..., merge="mean") or merge="sum", "max" or "min", '
-    "or use scan to apply them in order."
+_MANUAL_REMEDY = (
+    "Use cx.shard_map, with the cells on its mesh (cx.shard), or pass in values: cx.read(model)."
 )
+
 
 # The cell around each ref, by the id of the ref.
 owners = weakref.WeakValueDictionary[int, Any]()
@@ -88,16 +89,20 @@ class Mode:
 
     def load(self, ref: jax.Ref) -> jax.Array:
         self._record(ref, writes=False)
-        return ref[...]
+        with _naming(ref):
+            return ref[...]
 
     def store(self, ref: jax.Ref, value: jax.Array) -> None:
         self._record(ref, writes=True)
-        ref[...] = as_stored(ref, value)
+        value = as_stored(ref, value)
+        with _naming(ref):
+            ref[...] = value
 
     def before_buffer_use(self) -> None:
         """Raises in a mode that must see every access."""
 
     def _record(self, ref: jax.Ref, *, writes: bool) -> None:
+        _refuse_jax_shard_map(ref)
         if (traced := scope.current.scope) is None:  # JAX will take the buffer itself.
             pending.before_use([ref])
             pending.before_write([ref] if writes else [])
@@ -105,7 +110,19 @@ class Mode:
         traced.accessed[id(ref)] = ref
         if writes:
             traced.written.add(id(ref))
-            traced.last_written = ref
+
+def _naming(ref: jax.Ref) -> contextlib.AbstractContextManager[object]:
+    if (cell := owners.get(id(ref))) is None:
+        return contextlib.nullcontext()
+    return accessing(cell._describe(), cell._kind != NO_GRADIENT)
+
+
+def _refuse_jax_shard_map(ref: jax.Ref) -> None:
+    """JAX would fail with a bare assertion, or after the function has returned."""
+    axes, traced = jax.sharding.get_abstract_mesh().manual_axes, scope.current.scope
+    has_begun_since = axes and axes != (traced and traced.manual_axes)
+    if has_begun_since and id(ref) in owners and not jax.typeof(ref).sharding.mesh.manual_axes:
+        raise TypeError(f"jax.pmap and jax.shard_map cannot use {describe(ref)}. {_MANUAL_REMEDY}")
 
 
 class _Eager(Mode):
@@ -197,6 +214,20 @@ def has_gradient(ref: jax.Ref) -> bool:
     return aval.kind != jax.ref.AbstractRef(aval.inner_aval, kind=NO_GRADIENT).kind
 
 
+def merge_remedy(ref: jax.Ref) -> str:
+    """What to do about a cell that the members of a map share and write."""
+    if has_gradient(ref) and is_inexact(ref.dtype):
+        return (
+            "Return the value as an output and combine it outside, or use scan to apply the writes "
+            'in order. A State(..., merge="sum") or merge="mean" would combine them too, but it '
+            "stops the gradient, so it cannot carry a loss."
+        )
+    return (
+        'Declare how the writes combine, with State(..., merge="mean") or merge="sum", "max" or '
+        '"min", or use scan to apply them in order.'
+    )
+
+
 def is_on_host(ref: jax.Ref) -> bool:
     return ref.aval.memory_space is jax.memory.Space.Host
 
@@ -234,9 +265,10 @@ def check_sharding(ref: jax.Ref, value: jax.Array) -> None:
     """Raises if the value is sharded, or varies, along a mesh axis where the ref does not."""
     aval, given = jax.typeof(ref).inner_aval, jax.typeof(value)
     if extra := placement.varying_axes(given) - placement.varying_axes(aval):
+        remedy = merge_remedy(ref) if scope.current.varying else _MANUAL_REMEDY
         error = SharedWriteError(
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
-            f"different values along {sorted(extra, key=str)}, as without a pmean. {MERGE_REMEDY}"
+            f"different values along {sorted(extra, key=str)}, as without a pmean. {remedy}"
         )
         cell = owners.get(id(ref))
         error.varying = cell if cell is None or cell._original is None else cell._original, extra

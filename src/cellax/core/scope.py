@@ -24,7 +24,7 @@ class Scope:
         self.handles = weakref.WeakValueDictionary[int, Any]()  # Those given to JAX, by id.
         self.accessed: dict[int, jax.Ref] = {}  # The refs that Python code has used, by id.
         self.written: set[int] = set()
-        self.last_written: jax.Ref | None = None
+        self.manual_axes = jax.sharding.get_abstract_mesh().manual_axes  # As it began.
 
 
 class _Current(threading.local):

@@ -198,7 +198,8 @@ class BatchNorm(_Norm):
         if rows < 2:
             raise ValueError(
                 f"BatchNorm needs two or more rows to train, but x has shape {x.shape}. Pass a "
-                "batch, or train=False."
+                "batch, or train=False. Under a map over examples, give the layer and the map one "
+                "axis_name."
             )
         count = (
             jnp.asarray(rows, x.dtype)

@@ -132,7 +132,6 @@ def _ending_its_cells(traced: scope.Scope) -> Iterator[None]:
         for cell in traced.stand_ins:
             invalidate(cell, scope.WAS_A_STAND_IN)
         traced.accessed = {i: ref for i, ref in traced.accessed.items() if not is_traced(ref)}
-        traced.last_written = None
 
 
 def _refuse_hidden_tracers(outputs: Skeleton, name: str) -> None:

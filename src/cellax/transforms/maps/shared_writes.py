@@ -15,7 +15,7 @@ class SharedWrite:
 
     def __init__(self, ref: jax.Ref, use: Use, *, replicas: bool, members: str) -> None:
         self._name, self._members, self.member_use = describe(ref), members, use
-        self.merge = _merge_of(ref)
+        self.merge, self._remedy = _merge_of(ref), refs.merge_remedy(ref)
         if use & Use.CHANGE == Use.DRAW:
             self.merge = SPLIT_KEYS
         elif replicas and is_copied_whole(ref, use):
@@ -34,7 +34,7 @@ class SharedWrite:
 
     def refusal(self, what: str) -> SharedWriteError:
         return SharedWriteError(
-            f"{self._name} is shared by all {self._members}, and {what}. {refs.MERGE_REMEDY}"
+            f"{self._name} is shared by all {self._members}, and {what}. {self._remedy}"
         )
 
 

@@ -1,0 +1,1 @@
+"""For each error or warning that gives advice: the mistake, and the advice followed."""
