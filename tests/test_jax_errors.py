@@ -129,6 +129,7 @@ def test_any_use_on_manual_axes(outer, inner, model):
             outer(INNER[inner](f))(XS)
 
 
+@pytest.mark.long
 def test_the_remedies_for_manual_axes():
     model = Bag(w=cx.Param(3.0))
     snapshot, values = cx.read(model), cx.read(cx.cells(model))

@@ -49,7 +49,8 @@ TREES = [
     ("m.w = x", "To write to the cell: self.", {"m.w[...] = x; m(x)": [9, 16]}),
     ("Bag(n=1).n = 2", "Keep what changes in a cell",
      {"read = cx.jit(lambda b: b.n[...]); b = Bag(n=s); read(b); b.n[...] = 2; read(b)": 2}),
-    ("cx.Optimizer(Scale, sgd)", "Pass an instance", {"cx.Optimizer(m, sgd).minimize(m.loss, x)": 11}),
+    ("cx.Optimizer(Scale, sgd)", "Pass an instance",
+     {"cx.Optimizer(m, sgd).minimize(m.loss, x)": 11}),
     ("cx.grad(m.loss, wrt=cx.read(m))(x)", "Pass the live model that it was read from",
      {"cx.grad(m.loss, wrt=m)(x)['w']": [3, 4]}),
     ("cx.SlowModel(m.loss)", "Pass a module, or a dict or list", {"cx.SlowModel(m).loss(x)": 11}),
@@ -81,6 +82,13 @@ TREES = [
       "n.w[...]": [0, 0]}),
     ("cx.replace([cx.SlowModel(m)], '0.w', lambda _: cx.Param(x))", "Replace it in the source",
      {"cx.SlowModel(cx.replace(m, 'w', lambda _: cx.Param(x))).loss(x)": 25}),
+    ("b = Bag(w=w, t=1.0); cx.replace([b, cx.SlowModel(b)], '0.t', lambda _: 2.0)",
+     "Make that one anew from the new model, or pass tied=False",
+     {"cx.SlowModel(cx.replace(Bag(w=w, t=1.0), 't', lambda _: 2.0)).t": 2,
+      "b = Bag(w=w, t=1.0); "
+      "[n.t for n in cx.replace([b, cx.SlowModel(b)], '0.t', lambda _: 2.0, tied=False)]": [2, 1]}),
+    ("cx.astype(cx.Param(2.0**17), 'float16')", "Give astype a wider dtype",
+     {"cx.astype(cx.Param(2.0**17), 'bfloat16')[...]": 2**17}),
     ("cx.replace(Closing(), 'w', lambda _: cx.Param(x))", "closes over it. Use a method",
      {"cx.replace(Binding(), 'w', lambda _: cx.Param(x)).run(x)": 25}),
     ("cx.shard(m, lambda *_: None)", "Give a PartitionSpec or a Sharding",
@@ -91,7 +99,8 @@ TREES = [
       "w.sharding.shard_shape((2,))": [1],
       "cx.shard(m, lambda *_: split()); w.sharding.shard_shape((2,))": [1]}),
     ("cx.shard(cx.Param([1.0] * 3), lambda *_: split())", "Name only axes of the mesh",
-     {"p = cx.Param([1.0] * 4); cx.shard(p, lambda *_: split()); p.sharding.shard_shape((4,))": [2]}),
+     {"p = cx.Param([1.0] * 4); cx.shard(p, lambda *_: split()); p.sharding.shard_shape((4,))":
+      [2]}),
     ("cx.jit(lambda: cx.shard(m, lambda *_: split()))()", "moves values, so call it outside",
      {"cx.shard(m, lambda *_: split()); cx.jit(m)(x)": [3, 8]}),
     ("cx.lazy(Scale, slots=lambda *_: P())", "slots needs a rule for the parameters too",
@@ -110,7 +119,8 @@ STACKS = [
      {"cx.Stack.of([m, Scale(x)]).w[...]": [[1, 2], [3, 4]]}),
     ("cx.Stack(iter([m, Scale(x)]).__next__, 2)", "only one member has it. For members that exist",
      {"cx.Stack.of([m, Scale(x)])[1](x)": [9, 16]}),
-    ("cx.Stack(lambda: None, 2)", "Let it return one member", {"cx.Stack(Scale, 2).w.shape": [2, 2]}),
+    ("cx.Stack(lambda: None, 2)", "Let it return one member",
+     {"cx.Stack(Scale, 2).w.shape": [2, 2]}),
     ("cx.Stack.of([])", "Use Stack(factory, 0)", {"cx.Stack(Scale, 0).w.shape": [0, 2]}),
     ("cx.Stack.of([nn.Dropout(r, rng=rng) for r in (0.0, 1.0)])", "must be in a cell: use cx.State",
      {"layers = cx.Stack.of([nn.Dropout(cx.State(r), rng=rng) for r in (0.0, 1.0)]); "
@@ -124,13 +134,17 @@ STACKS = [
      {"cx.Stack.of([Scale(0.0), Scale(1.0)]).w[...]": [0, 1]}),
     ("cx.Stack.of([[s], [cx.State(1.0, merge='sum')]])", "Give them the same options",
      {"cx.Stack.of([[s], [cx.State(1.0)]])[1][0][...]": 1}),
-    ("cx.Stack.of([tied(), {'a': cx.Param(1.0), 'b': cx.Param(1.0)}])", "Tie the same cells in each",
+    ("cx.Stack.of([tied(), {'a': cx.Param(1.0), 'b': cx.Param(1.0)}])",
+     "Tie the same cells in each",
      {"t = cx.Stack.of([tied(), tied()]); t[1]['a'][...] = 2; t[1]['b'][...]": 2}),
     ("cx.Stack.of([[m], [m], [Scale()]])", "Share a cell among all members, or among none",
      {"t = cx.Stack.of([[m]] * 3); w.set(x); t[2][0](x)": [9, 16]}),
     ("cx.Stack.of([Bag(t=(t := pair()), first=t[0]) for _ in 'ab'])",
      "Keep the index, and take the rows where they are used",
      {"b = cx.Stack.of([Bag(t=pair(), first=1) for _ in 'ab'])[0]; b.t[b.first](x)": [9, 16]}),
+    ("t = pair(); cx.write([t, t[1]], {'0.w': np.ones((2, 2)), '1.w': x})",
+     "Give each row one value",
+     {"t = pair(); cx.write([t, t[1]], {'0.w': np.ones((2, 2))}); t[1].w[...]": [1, 1]}),
     ("pair().loss(x)", "pass the stack to cx.scan as xs; for one, use stack[i]",
      {"cx.scan(lambda _, n: (None, n.loss(x)), None, pair())[1]": [11, 25],
       "pair()[1].loss(x)": 25}),
@@ -144,7 +158,8 @@ STACKS = [
       "n = pair().unstack()[0]; cx.Optimizer(n, sgd).minimize(n.loss, x); n.w[...]": [-2, -2]}),
     ("t = pair(); cx.vmap(lambda n: n.w.set(t.w[0]))(t)", "or read the value beforehand",
      {"t = pair(); first = t.w[0]; cx.vmap(lambda n: n.w.set(first))(t); t.w[1]": [1, 2]}),
-    ("t = pair(); cx.lmap(lambda n: (n.w.addupdate(1), t.w.addupdate(2))[0])(t)", "Write it one way",
+    ("t = pair(); cx.lmap(lambda n: (n.w.addupdate(1), t.w.addupdate(2))[0])(t)",
+     "Write it one way",
      {"t = pair(); cx.lmap(lambda n: n.w.addupdate(1))(t); t.w[1]": [4, 5]}),
 ]
 
@@ -154,7 +169,8 @@ TRANSFORMS = [
      {"cx.jit(lambda mode: len(mode), static_argnames='mode')('a')": 1,
       "cx.jit(lambda mode: len(mode.name))(Bag(name='a'))": 1}),
     ("cx.jit(sum, static_argnums=0)(np.arange(3))",
-     "Pass a tuple, a frozen dataclass or a cx.Module", {"cx.jit(sum, static_argnums=0)((1, 2))": 3}),
+     "Pass a tuple, a frozen dataclass or a cx.Module", {"cx.jit(sum, static_argnums=0)((1, 2))":
+      3}),
     ("f = cx.jit(jnp.sum, max_traces=1); f(x); f(1.0)", "Keep that the same, or raise the limit",
      {"f = cx.jit(jnp.sum, max_traces=2); f(x), f(1.0)": [7, 1]}),
     ("cx.jit(jnp.sum).lower(x).compile()(1.0)", "Call the step itself, or lower it again",
@@ -185,7 +201,8 @@ TRANSFORMS = [
     ("cx.grad(m.loss)()", "For the gradient of parameters, use cx.grad(fn, wrt=model)",
      {"cx.grad(m.loss, wrt=m)(x)['w']": [3, 4]}),
     ("cx.grad(Scale.loss)(m, x)", "Pass it as wrt= to cx.grad, or differentiate by its snapshot",
-     {"cx.grad(Scale.loss, wrt=m)(m, x)['w']": [3, 4], "cx.grad(Scale.loss)(cx.read(m), x).w": [3, 4]}),
+     {"cx.grad(Scale.loss, wrt=m)(m, x)['w']": [3, 4], "cx.grad(Scale.loss)(cx.read(m), x).w":
+      [3, 4]}),
     ("cx.grad(m.loss, (0,), wrt=m)", "To get both kinds, put the argument in a Param",
      {"p = cx.Param(x); g = cx.grad(lambda: m.loss(p[...]), wrt=[w, p])(); g['0'], g['1']":
       [[3, 4], [1, 2]]}),
@@ -201,7 +218,8 @@ TRANSFORMS = [
       [10.5, 10.5]}),
     ("cx.pure(lambda: m(s[...]), m)({'w': x})", "Add it, as in cx.pure(fn",
      {"cx.pure(lambda: m(s[...]), {'m': m, 's': s})({'m.w': x, 's': 2.0})[0]": [6, 8]}),
-    ("cx.jit(lambda: cx.atomic(s.set)(1.0)[1].culprits())()", "Return the verdict, and ask it outside",
+    ("cx.jit(lambda: cx.atomic(s.set)(1.0)[1].culprits())()",
+     "Return the verdict, and ask it outside",
      {"len(cx.jit(lambda: cx.atomic(s.set)(np.nan)[1])().culprits())": 1}),
     ("cx.jit(lambda: cx.explain(jnp.log, -1.0))()", "explain needs values, so call it outside",
      {"'log' in str(cx.explain(jnp.log, -1.0))": True}),
@@ -217,7 +235,8 @@ MAPS = [
      {"cx.grad(lambda: (c.addupdate(cx.vmap(m.loss)(x).sum()), c[...])[1], wrt=m)()['w']": [7, 7],
       "add = lambda _, a: (c.addupdate(m.loss(a)), None); "
       "cx.grad(lambda: (cx.scan(add, None, x), c[...])[1], wrt=m)()['w']": [7, 7]}),
-    ("on_mesh(lambda a: (c.addupdate(a[0]), a)[1])(x)", "stops the gradient, so it cannot carry a loss",
+    ("on_mesh(lambda a: (c.addupdate(a[0]), a)[1])(x)",
+     "stops the gradient, so it cannot carry a loss",
      {"losses = on_mesh(lambda a: m.loss(a)[None]); "
       "cx.jit(cx.grad(lambda: losses(x).sum(), wrt=replicate(m)))()['w']": [7, 7]}),
     ("cx.vmap(s.set)(x)", "Declare how the writes combine",
@@ -274,13 +293,15 @@ TRAINING = [
     ("cx.SlowModel({'_phase': w}, every=2)", "Rename that cell",
      {"cx.cells(cx.SlowModel({'phase': w}, every=2))['phase'][...]": [1, 2]}),
     ("cx.Metric().add(np.arange(6).reshape(2, 3), x > 3)", "a mask of rows needs mask[:, None]",
-     {"k = cx.Metric(); k.add(np.arange(6).reshape(2, 3), (x > 3)[:, None]); cx.metrics([k])['0']": 4}),
+     {"k = cx.Metric(); k.add(np.arange(6).reshape(2, 3), (x > 3)[:, None]); cx.metrics([k])['0']":
+      4}),
     ("k = cx.Metric(); cx.vmap(lambda _: cx.metrics([k]))(x)", "so call it outside every transform",
      {"k = cx.Metric(); cx.vmap(k.add)(x); cx.metrics([k])['0']": 3.5}),
     ("cx.Normalize('meanstd').update(x * 1j)", "Split complex ones into two features",
      {"cx.Normalize('meanstd', shape=2)(np.stack([(z := x * 1j).real, z.imag], -1), True)[0]":
       [0, 3.5]}),
-    ("cx.Normalize('meanstd').update(np.ma.masked_array(x, [0, 1]))", "as with array.filled(np.nan)",
+    ("cx.Normalize('meanstd').update(np.ma.masked_array(x, [0, 1]))",
+     "as with array.filled(np.nan)",
      {"cx.Normalize('meanstd')(np.ma.masked_array(x, [0, 1]).filled(np.nan), True)[0]": 3}),
 ]
 
@@ -306,7 +327,8 @@ LAYERS = [
      {"summing(stride=2, padding=(1,))(x[:, None])": [[7]]}),
     ("summing()(x[:, None])", "Pass a larger x, or change padding",
      {"summing(padding=1)(x[:, None])": [[7], [7]]}),
-    ("averaging()(x[1:, None], x[:, None], causal=True)", "such as jnp.tri(T, S, S - T, dtype=bool)",
+    ("averaging()(x[1:, None], x[:, None], causal=True)",
+     "such as jnp.tri(T, S, S - T, dtype=bool)",
      {"averaging()(x[1:, None], x[:, None], mask=jnp.tri(1, 2, 2 - 1, dtype=bool))": [3.5]}),
     ("averaging()(x[:, None], mask=np.float32([[0, -np.inf], [0, 0]]))", "pass mask == 0",
      {"averaging()(x[:, None], mask=np.float32([[0, -np.inf], [0, 0]]) == 0)": [3, 3.5]}),
@@ -315,7 +337,8 @@ LAYERS = [
      {"averaging()(np.float32([[[3], [4]]] * 3), mask=np.tri(3, 2, dtype=bool)[..., None, :])":
       [3, 3] + [3.5] * 4}),
     ("nn.MultiheadAttention(8, 2, rng=rng, implementation='cudnn')", "Change heads, or leave out",
-     {"nn.MultiheadAttention(8, 1, rng=rng, implementation='cudnn').in_proj_weight.shape": [24, 8]}),
+     {"nn.MultiheadAttention(8, 1, rng=rng, implementation='cudnn').in_proj_weight.shape":
+      [24, 8]}),
 ]
 
 FILES = [
@@ -332,14 +355,17 @@ FILES = [
     ("cx.load(index_of(w='f'), m)", "Fetch the whole set into one folder",
      {"index = index_of(w='f'); cx.save('f', Scale(x)); cx.load(index, m); w[...]": [3, 4]}),
     ("cx.save('f', m, rename={'w': 'v'})", "pass rename=lambda name: names.get(name, name)",
-     {"cx.save('f', [m, c], rename=lambda n: {'0.w': 'v'}.get(n, n)); stored()['v'][0], stored()['1']":
+     {"cx.save('f', [m, c], rename=lambda n: {'0.w': 'v'}.get(n, n)); "
+      "stored()['v'][0], stored()['1']":
       [1, 0]}),
     ("cx.save('f', m, convert=lambda name, array: None)", "Return the array to keep it",
-     {"cx.save('f', [w, c], convert=lambda name, a: a if name == '0' else {}); [*stored().values()]":
+     {"cx.save('f', [w, c], convert=lambda name, a: a if name == '0' else {}); "
+      "[*stored().values()]":
       [[1, 2]]}),
     ("cx.save('f', m, convert=lambda name, array: array.astype(str))", "Use astype",
      {"cx.save('f', m, convert=lambda name, array: array.astype('int8')); stored()['w']": [1, 2]}),
-    ("cx.save('f', m, convert=lambda _, a, n=iter(range(9)): np.ones(next(n)))", "keep no state in it",
+    ("cx.save('f', m, convert=lambda _, a, n=iter(range(9)): np.ones(next(n)))",
+     "keep no state in it",
      {"cx.save('f', m, convert=lambda _, a: np.ones(1)); stored()['w']": [1]}),
     ("cx.save('f', [w, c], rename=lambda name: 'a')", "Give None for one",
      {"cx.save('f', [w, c], rename={'0': 'a'}.get); stored()['a']": [1, 2]}),
@@ -367,12 +393,14 @@ FILES = [
     ("cx.save('f', {'v': cx.Param(x), 'c': c}); cx.load('f', m)", "rename= maps names to paths",
      {"cx.save('f', {'v': cx.Param(x), 'c': c}); "
       "cx.load('f', m, rename=lambda name: name.replace('v', 'w'), strict=False); w[...]": [3, 4]}),
-    ("cx.save('f', [cx.Param(x), w]); cx.load('f', [w, c])", "to load the rest, and leave those cells",
+    ("cx.save('f', [cx.Param(x), w]); cx.load('f', [w, c])",
+     "to load the rest, and leave those cells",
      {"cx.save('f', [cx.Param(x), w]); "
       "cx.load('f', [w, c], strict=False, rename=lambda name: None if name in ['1'] else name); "
       "w[0], c[...]": [3, 0]}),
     ("cx.save('f', [cx.Param(1e5)]); cx.load('f', [cx.Param(np.float16(0))], cast=True)",
-     "Give that cell a wider dtype", {"cx.save('f', [cx.Param(1e5)]); cx.load('f', [c]); c[...]": 1e5}),
+     "Give that cell a wider dtype", {"cx.save('f', [cx.Param(1e5)]); cx.load('f', [c]); c[...]":
+      1e5}),
 ]
 # fmt: on
 

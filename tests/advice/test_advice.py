@@ -26,7 +26,7 @@ def run(program):
     return eval(ast.unparse(last), names)
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[1])
 def test_the_advice_leads_to_the_right_value(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

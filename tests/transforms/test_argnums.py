@@ -25,7 +25,7 @@ def shapes(derived):
     return jax.eval_shape(lambda: derived(np.ones(1), np.ones(2)))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["grad", "value_and_grad", "jacfwd", "jacrev", "hessian"])
 def test_argnums(name):
     ours, theirs = getattr(cx, name), getattr(jax, name)

@@ -97,10 +97,12 @@ class Holder(eqx.Module):
 
 @pytest.mark.filterwarnings("ignore:A JAX array is being set as static")  # Equinox's own.
 def test_equinox_holds_and_passes_a_live_model_without_a_warning():
-    model = net()
-    holder = Holder(jnp.float32(3), model, model)
+    model, x = net(), jnp.float32(3)
+    holder = Holder(x, model, model)
     assert eqx.filter_jit(lambda m: m.w[...])(model) == 2
-    assert eqx.filter_jit(eqx.filter_grad(lambda h, m: h() * m.w[...]))(holder, model).gain == 8
+    assert (
+        eqx.filter_jit(eqx.filter_grad(lambda x, h, m: x * h() * m.w[...]))(x, holder, model) == 24
+    )
     assert eqx.combine(*eqx.partition(holder, eqx.is_inexact_array))() == 12
     assert eqx.combine(*eqx.partition(model, eqx.is_array)) is model
     assert eqx.nn.inference_mode(model) is model

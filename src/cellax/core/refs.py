@@ -111,6 +111,7 @@ class Mode:
         if writes:
             traced.written.add(id(ref))
 
+
 def _naming(ref: jax.Ref) -> contextlib.AbstractContextManager[object]:
     if (cell := owners.get(id(ref))) is None:
         return contextlib.nullcontext()

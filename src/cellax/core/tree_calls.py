@@ -37,8 +37,8 @@ def warn_if_given_whole(node: Any, frame: FrameType) -> None:
     if is_whole and not is_library and node._cx_is_live():
         message = (
             f"{code.co_name} sees none of the arrays in a live {type(node).__name__}. Give it "
-            "cx.read(model), or cx.read(cx.cells(model, cx.Param)) for the weights alone. To call "
-            "a model without gradients, use cx.view(model, stop_gradient=True)."
+            "cx.read(model), or cx.read(cx.cells(model, cx.Param)) for the weights alone. For a "
+            "live model whose Params get no gradient, use cx.view(model, stop_gradient=True)."
         )
         warnings.warn(message, CellWarning, stacklevel=level)
 

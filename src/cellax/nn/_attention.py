@@ -127,8 +127,8 @@ def _seen(mask: ArrayLike | None, causal: bool, shape: Shape) -> jax.Array | Non
         mask = as_array("mask", mask)
         if jnp.issubdtype(mask.dtype, jnp.inexact):
             raise TypeError(
-                f"mask must be true for what is seen, but it holds {mask.dtype}. For a mask that "
-                "is added to the scores, pass mask == 0."
+                f"mask must be true for what is seen, but it holds {mask.dtype}. For a mask of 0 "
+                "and -inf that is added to the scores, pass mask == 0."
             )
         if not broadcasts_to(mask.shape, shape):
             raise ValueError(
