@@ -74,6 +74,8 @@ def test_a_write_under_a_map(name, inner, model):
 @pytest.mark.parametrize("inner", [*INNER, "cond"])
 @pytest.mark.parametrize("name", WITH_GRADIENT)
 def test_a_write_under_a_derivative(name, inner, model):
+    if inner == "jax.checkpoint" and jax.config.jax_remat3:
+        pytest.skip("JAX's new checkpoint does not always refuse this.")
     write, cell = WITH_GRADIENT[name]
     f = INNER.get(inner, in_cond)(writing(model, write))
     derivatives = jax.grad(f), lambda x: jax.jvp(f, (x,), (x,)), lambda x: jax.vjp(f, x)[0]

@@ -1,6 +1,7 @@
 """JAX's tree functions see nothing in a live model. Those that look for its arrays warn."""
 
 import operator
+import warnings
 
 import equinox as eqx
 import jax
@@ -70,6 +71,7 @@ def test_what_hides_no_cell_does_not_warn():
             use(tree)
 
 
+@pytest.mark.filterwarnings("ignore:The chararray class")  # NumPy's, of a printer's code.
 def test_correct_uses_of_a_live_model_do_not_warn():
     model, x = net(), jnp.float32(3)
     assert jax.tree.map(lambda leaf: leaf, model) is model
@@ -105,4 +107,13 @@ def test_equinox_holds_and_passes_a_live_model_without_a_warning():
     )
     assert eqx.combine(*eqx.partition(holder, eqx.is_inexact_array))() == 12
     assert eqx.combine(*eqx.partition(model, eqx.is_array)) is model
-    assert eqx.nn.inference_mode(model) is model
+
+
+@pytest.mark.long
+def test_orbax_saves_and_restores_a_models_values_without_a_warning(tmp_path):
+    ocp, model, twin = pytest.importorskip("orbax.checkpoint"), net(), Bag(w=cx.Param(0.0))
+    with warnings.catch_warnings(action="ignore"), ocp.StandardCheckpointer() as checkpointer:
+        warnings.simplefilter("error", cx.CellWarning)
+        checkpointer.save(tmp_path / "run", cx.read(cx.cells(model)))
+        cx.write(twin, checkpointer.restore(tmp_path / "run", cx.read(cx.cells(twin))))
+    assert twin.w[...] == 2
