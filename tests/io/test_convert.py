@@ -230,3 +230,13 @@ def test_host_memory_stays_near_one_array(path, unstack):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3.5 * 2**22 and all((cell[...] == 1).all() for cell in cx.cells(tree).values())
+
+
+def test_a_masked_array_is_refused_as_a_result_and_as_an_attribute(tmp_path):
+    def masked(*_):
+        return np.ma.masked_array([1.0, 2.0], [False, True])
+
+    with pytest.raises(ValueError, match=r"for 'w' is a NumPy masked array"):
+        cx.save(tmp_path / "file", {"w": cx.Param(1.0)}, convert=masked)
+    with pytest.raises(ValueError, match=r"Bag\.table is a NumPy masked array"):
+        Bag(table=masked())

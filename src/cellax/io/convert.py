@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from cellax.base import numerics
+from cellax.base.messages import check_unmasked
 from cellax.io.format import Encoding
 
 Rename = Callable[[str], str | None]
@@ -64,6 +65,7 @@ class Conversion:
                     f"{call} must give an array, or a dict from names to arrays, but gives "
                     f"{reprlib.repr(result)}. Return the array to keep it, or {{}} to leave it out."
                 )
+            check_unmasked(f"What {call} gives for '{name}'", value)
             if not _holds_numbers(value):
                 raise TypeError(
                     f"{call} gives '{name}' the dtype {value.dtype}, but it must be one of JAX's "

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from cellax.base.messages import check_unmasked
 from cellax.base.types import PyTree
 from cellax.core.nodes import DICT, KINDS, SEQUENCE, kind_of
 from cellax.core.opaque import is_opaque
@@ -71,6 +72,7 @@ def freeze(
     if type(value) is set:
         return frozenset(value)
     if isinstance(value, np.ndarray) and (value.flags.writeable or not value.flags.owndata):
+        check_unmasked(name, value)
         value = value if owns else np.array(value)
         value.flags.writeable = False
     return value

@@ -79,7 +79,8 @@ class Match:
     def _refuse(self, path: str, first: object, other: object, remedy: str = "") -> NoReturn:
         remedy = remedy or (
             "Members share one program, so what differs between them must be in a cell: use "
-            "cx.State or cx.wrap, and optax.inject_hyperparams for an optimiser's settings."
+            "cx.State or cx.wrap, and optax.inject_hyperparams for an optimiser's settings. "
+            "If the class takes no cell there, keep the members in a list."
         )
         raise ValueError(
             f"The members of a Stack differ at '{path}': member 0 has {first}, and member "
