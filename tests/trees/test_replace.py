@@ -165,3 +165,10 @@ def test_a_setting_is_missed_after_an_adapter_too():
     tree = cx.replace({"net": net, "slow": cx.SlowModel(net)}, "net.w", lambda w: {"base": w})
     with pytest.warns(cx.CellWarning, match=r"at 'slow\.temperature'"):
         cx.replace(tree, "net.temperature", lambda _: 0.1)
+
+
+def test_an_adapter_in_a_tied_module_stays_behind_its_view():
+    net = cx.nn.RMSNorm(2)
+    tree = [(net, net), cx.view((net, net), dtype=jnp.bfloat16)]
+    new = cx.replace(tree, "0.0.weight", lambda w: {"base": w}, tied=True)
+    assert [each.weight["base"].dtype for each in new[1]] == [jnp.bfloat16] * 2

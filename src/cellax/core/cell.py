@@ -29,7 +29,7 @@ CUSTOM_RULE_REMEDY = (
     "cx.read(model), taken inside the loss."
 )
 
-_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_placeholders", "_original")
+_NOT_COPIED = ("_ref", "_aval", "_serial", "_ended", "_placeholders", "_originals")
 
 
 class Cell(Opaque):
@@ -51,7 +51,7 @@ class Cell(Opaque):
     _name: str | None = None
     _member_depths: tuple[int, ...] = ()  # See `protocol.stack_depths`.
     _moved: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Its depths in other stacks, by path.
-    _original: "Cell | None" = None  # Of a stand-in: the cell that it is for, behind any others.
+    _originals: tuple["Cell", ...] = ()  # Of a stand-in: the cell that it is for, and that one's.
     _ref: jax.Ref | None
     _aval: Aval
     _ended: str  # Why `_ref` is None.
@@ -221,7 +221,7 @@ class Cell(Opaque):
         vars(twin).update(self._options())
         twin._bind(ref, stand_in=stand_in)
         if stand_in:
-            twin._original = self._original if self._original is not None else self
+            twin._originals = self, *self._originals
         lost = max(self.ndim - twin.ndim, 0)
         twin._member_depths = self._member_depths[lost:]
         twin._moved = tuple((path, depths[lost:]) for path, depths in self._moved)
@@ -242,7 +242,7 @@ class Cell(Opaque):
             return
         pending.before_write([ref])
         self._ref, self._ended = None, reason
-        vars(self).pop("_original", None)
+        vars(self).pop("_originals", None)
         for known in (ref, *self._placeholders.values()):
             refs.owners.pop(id(known), None)
         if not (numerics.is_traced(ref) or pending.is_pending(ref)):

@@ -39,8 +39,13 @@ owners = weakref.WeakValueDictionary[int, Any]()
 class SharedWriteError(ValueError):
     """The members of a map write to one cell, and nothing says how their writes combine."""
 
-    # In a `shard_map`: the cell, and the axes along which the values differ.
-    varying: tuple[Any, frozenset[Hashable]] | None = None
+    # In a `shard_map`: the cell and any that it stands in for, and the axes along which it differs.
+    _written: tuple[Any, ...] = ()
+    _axes: frozenset[Hashable] = frozenset()
+
+    def _cell(self) -> Any:
+        """The first of those that has outlived the trace which raised this, if any."""
+        return next((cell for cell in self._written if cell._ref is not None), None)
 
 
 class Use(enum.Flag):
@@ -271,8 +276,8 @@ def check_sharding(ref: jax.Ref, value: jax.Array) -> None:
             f"{describe(ref)} is shared by the devices of this shard_map, and they write "
             f"different values along {sorted(extra, key=str)}, as without a pmean. {remedy}"
         )
-        cell = owners.get(id(ref))
-        error.varying = cell if cell is None or cell._original is None else cell._original, extra
+        if (cell := owners.get(id(ref))) is not None:
+            error._written, error._axes = (cell, *cell._originals), extra
         raise error
     specs = zip(aval.sharding.spec, given.sharding.spec, strict=True)
     if any(ours != theirs and theirs is not None for ours, theirs in specs):

@@ -57,7 +57,7 @@ class _Pure(Transformed):
                 with _seen_as(varying):
                     return self._run(values, args, kwargs)
             except SharedWriteError as error:
-                cell, axes = error.varying or (None, frozenset())
+                cell, axes = error._cell(), error._axes
                 if cell not in varying or axes <= varying[cell]:
                     raise
                 varying[cell] |= axes

@@ -60,7 +60,8 @@ def _replace_all(tree: T, path: str, fn: Change) -> T:
     if not is_in_a_stack and (isinstance(old, Composite) or any(reachable_cells(old))):
         new = node_at(twin, path)
         for other, node, _ in paths.walk(tree):
-            if node is old and (there := node_at(twin, other)) is not new:
+            if node is old and node_at(twin, other) is not new:
+                there = node_at(tree, other)
                 is_view = isinstance(there, Cell) and there is not old
                 seen = viewed_like(there, new) if is_view else new
                 twin = _replace_one(twin, other, _constant(seen), False)

@@ -180,7 +180,7 @@ class _ShardedCall:
             program = self.trace(differing)
             found = _differing(program)
         except SharedWriteError as error:
-            cell = error.varying[0] if error.varying else None
+            cell = error._cell()
             if cell is None or cell in differing:
                 raise
             found = frozenset([cell])
