@@ -5,11 +5,19 @@ import random
 import numpy as np
 
 
-class Chance(random.Random):
-    """Picks from tables, but for the names in `without`. Arrays come from a stream of their own."""
+class NotNow(Exception):
+    """The operation does not apply to this tree, and has changed nothing."""
 
-    def __init__(self, seed, without):
+
+class Chance(random.Random):
+    """Picks from tables, but for the names in `without`. Arrays come from a stream of their own.
+
+    `holds` names what each tree must have, as the life's plan says.
+    """
+
+    def __init__(self, seed, without, holds=()):
         super().__init__(seed)
+        self.holds = set(holds)
         self.without, self.numbers = set(without), np.random.default_rng(seed)
 
     def allowed(self, table):
@@ -20,7 +28,7 @@ class Chance(random.Random):
 
     def repeated(self, seed):
         """Those of one seed make the same choices but other arrays, as a stack's members must."""
-        twin = Chance(seed, self.without)
+        twin = Chance(seed, self.without, self.holds)
         twin.numbers = self.numbers
         return twin
 

@@ -1,6 +1,7 @@
 """What is compared after each operation."""
 
 import contextlib
+import dataclasses
 import warnings
 
 import jax
@@ -32,7 +33,7 @@ def assert_same_array(actual, expected, what):
 def _matched(tree):
     cells, variables = cx.cells(tree.real), reference.variables(tree.expected)
     assert_equal(sorted(cells - variables.keys()), sorted(variables - cells.keys()), "paths")
-    return [(path, cells[path], variable) for path, variable in variables.items()]
+    return [(path, cells[path], v) for path, v in reference.saved(tree.expected).items()]
 
 
 def adopt_close_values(tree, tolerance):
@@ -61,30 +62,49 @@ def kinds(tree):
 
 def attributes(tree):
     """Every path, followed by attributes and items, ends at the cell that `cells` lists."""
-    listed = {variable: cell for _, cell, variable in _matched(tree)}
+    cells = cx.cells(tree.real)
+    listed = {v: cells.get(path) for path, v in reference.variables(tree.expected).items()}
     for place in reference.places(tree.expected["model"], ("model",)):
         found = at(tree.real, *place.names)
-        if place.variable.is_viewed:
+        if place.view or place.variable.kind == "Metric":
             (found,) = cx.cells(found).values()
         is_tied = found is listed[place.variable]
         assert_equal(is_tied, True, f"whether {place.path} is the listed cell")
+    for place in reference.settings(tree.expected):
+        assert_equal(at(tree.real, *place.names), place.leaf.value, f"the setting {place.path}")
+
+
+def _views_and_rows(tree):
+    places = reference.all_places(tree.expected)
+    return [p for p in places if p.variable.kind != "Metric" and (p.view or p.kept_rows)]
 
 
 def kept_views(tree):
-    """They show the values that the model has now."""
-    if "views" not in tree.expected:
-        return
-    real, expected = at(tree.real, "views"), tree.expected["views"]
-    for place in reference.places(expected.source):
-        value, path = expected.shown(place.variable), place.path
-        assert_same_array(to_numpy(at(real.whole, *place.names)[...]), value, f"the view of {path}")
-        for number, (names, index) in enumerate(expected.rows.items()):
-            if place.steps[: len(names)] != names:
-                continue
-            wanted = np.asarray(value[index]) if place.variable in place.stacks[0].own else value
-            for rows in real.rows[number], real.viewed_rows[number]:
-                found = at(rows, *place.names[len(names) :])
-                assert_same_array(to_numpy(found[...]), wanted, f"the rows {index} of {path}")
+    """Views and rows show the values that the model has now."""
+    for place in _views_and_rows(tree):
+        actual = to_numpy(at(tree.real, *place.names)[...])
+        assert_same_array(actual, place.shown, f"what {place.path} shows")
+
+
+def gradients(tree):
+    """A read of a view or of rows gives its source a gradient of one, unless that is stopped."""
+    cells = cx.cells(tree.real)
+    paths = {variable: path for path, variable in reference.variables(tree.expected).items()}
+    places = [place for place in _views_and_rows(tree) if place.variable.kind == "Param"]
+    for place in places:
+        seen, source = at(tree.real, *place.names), cells[paths[place.variable]]
+        actual = cx.grad(lambda seen=seen: seen[...].astype("float32").sum(), wrt={"w": source})()
+        wanted = np.zeros(source.shape, np.float32)
+        np.add.at(wanted, place.index, place.has_gradient)
+        what = f"the gradient through {place.path}"
+        assert_same_array(to_numpy(actual["w"]), wanted.astype(source.dtype), what)
+
+
+def metrics(tree, reset=False):
+    actual, expected = cx.metrics(tree.real, reset=reset), reference.metrics(tree.expected)
+    assert_equal(sorted(actual), sorted(expected), "the metrics that have entries")
+    for path, value in expected.items():
+        np.testing.assert_allclose(actual[path], value, 1e-4, 1e-4, err_msg=f"the metric {path}")
 
 
 def shardings(tree):
@@ -102,33 +122,41 @@ CHECKS = {
     "kinds": kinds,
     "attributes": attributes,
     "kept views": kept_views,
+    "metrics": metrics,
     "shardings": shardings,
 }
 
 
 def snapshot(real, expected, without):
     """It is a pytree of the expected arrays, and has each at its path."""
-    leaves = jax.tree.leaves(real)
-    found = {bits(to_numpy(leaf)) for leaf in leaves if isinstance(leaf, jax.Array)}
-    wanted = {bits(value) for value in reference.values(expected).values()}
-    viewed = [v.value for v in reference.variables(expected).values() if v.is_viewed]
-    narrow = {bits(value.astype(np.float32)): bits(value) for value in viewed}
-    found = {narrow.get(leaf, leaf) for leaf in found} | (found & wanted)
-    assert_equal((len(wanted - found), len(found - wanted)), (0, 0), "missing and surplus leaves")
-    for place in () if "attributes" in without else reference.places(expected):
-        actual, value = to_numpy(at(real, *place.names)), place.variable.value
-        is_widened = place.variable.is_viewed and actual.dtype == np.float32
-        assert_same_array(actual, value.astype(np.float32) if is_widened else value, place.path)
+
+    def arrays_in(node):
+        return {bits(to_numpy(x)) for x in jax.tree.leaves(node) if isinstance(x, jax.Array)}
+
+    found, wanted, allowed = arrays_in(real), {}, set()
+    for place in reference.all_places(expected):
+        if place.variable.kind == "Metric":
+            allowed |= arrays_in(at(real, *place.names))
+            continue
+        wanted[place] = bits(place.shown)
+        # A stack also holds its cells, and its rows, as they are without any view.
+        allowed.add(bits(dataclasses.replace(place, leaf=place.variable).shown))
+    missing, surplus = set(wanted.values()) - found, found - allowed - set(wanted.values())
+    assert_equal((len(missing), len(surplus)), (0, 0), "missing and surplus leaves")
+    for place in () if "attributes" in without else wanted:
+        assert_same_array(to_numpy(at(real, *place.names)), place.shown, place.path)
 
 
 @contextlib.contextmanager
 def warns(expected):
+    """With None, a `CellWarning` may come or not."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     categories = {warning.category.__name__ for warning in caught}
     messages = [str(warning.message) for warning in caught]
-    assert_equal(categories, {"CellWarning"} if expected else set(), f"the warnings {messages}")
+    is_due = bool(caught) if expected is None else expected
+    assert_equal(categories, {"CellWarning"} if is_due else set(), f"the warnings {messages}")
 
 
 @contextlib.contextmanager

@@ -7,17 +7,14 @@ import pickle
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
+from release.samples import cloudpickled
 from support import Bag
 
 import cellax as cx
-from life import checks, features, program, reference, replacing, training
+from life import checks, features, program, reference, replacing, training, writing
+from life.chance import NotNow
 from life.features import Pair
 from life.program import at
-
-
-class NotNow(Exception):
-    """The operation does not apply to this tree, and has changed nothing."""
 
 
 def _tolerance(life):
@@ -40,7 +37,7 @@ def refuse(life):
     _, ok = training.step(life.tree.expected, np.float32("nan"))
     _, verdict = program.atomic_step(life.tree.real, np.float32("nan"))
     checks.assert_equal(bool(verdict.ok), ok, "the verdict")
-    landed = {p: v for p, v in reference.variables(life.tree.expected).items() if not v.rollback}
+    landed = {p: v for p, v in reference.saved(life.tree.expected).items() if not v.rollback}
     cells = cx.cells(life.tree.real)
     checks.adopt_close_values(
         Pair({path: cells[path] for path in landed}, landed), _tolerance(life)
@@ -51,7 +48,7 @@ def _pickled(node):
     return pickle.loads(pickle.dumps(node))
 
 
-def _copied(expected):
+def copied(expected):
     twin = copy.deepcopy(expected)
     for variable in reference.variables(twin).values():
         variable.placed = None if variable.placed else variable.placed
@@ -59,7 +56,7 @@ def _copied(expected):
 
 
 def deep_copy(life):
-    twin = Pair(copy.deepcopy(life.tree.real), _copied(life.tree.expected))
+    twin = Pair(copy.deepcopy(life.tree.real), copied(life.tree.expected))
     if life.chance.random() < 0.7:
         life.move_to(twin)
     else:
@@ -67,50 +64,64 @@ def deep_copy(life):
         life.left_behind.append(twin)
 
 
-def a_pickle(life):
-    """An optimiser holds closures, so the model goes on with a slow copy or with new followers."""
-    names = [name for name in life.tree.expected if name != "optimizer"]
-    real = _pickled({name: at(life.tree.real, name) for name in names})
-    expected = _copied({name: life.tree.expected[name] for name in names})
+def _unpickled(life, names, round_trip):
+    real = round_trip({name: at(life.tree.real, name) for name in names})
+    expected = copied({name: life.tree.expected[name] for name in names})
     for variable in reference.variables(expected).values():
         variable.spec = ()
     life.move_to(Pair(real, expected))
+
+
+def a_pickle(life):
+    """An optimiser holds closures, so the model goes on with a slow copy or with new followers."""
+    _unpickled(life, [name for name in life.tree.expected if name != "optimizer"], _pickled)
     if life.chance.random() < 0.5:
         life.renew_followers()
+
+
+def a_cloudpickle(life):
+    """Of the whole tree, in a class that is stored by its code, as one from a script is."""
+
+    class Script(Bag):
+        def parts(self):
+            return program.children(self)
+
+    def round_trip(parts):
+        return pickle.loads(cloudpickled(Script(**parts))).parts()
+
+    _unpickled(life, list(life.tree.expected), round_trip)
 
 
 def astype(life):
     name, dtype = life.chance.pick(features.FLOATS)
     life.note(name)
-    expected = _copied(life.tree.expected)
+    expected = copied(life.tree.expected)
     for place in training.params_of(expected):
         place.variable.value = place.variable.value.astype(dtype)
     life.move_to(Pair(cx.astype(life.tree.real, dtype), expected))
 
 
-def rebuild_lazily(life):
-    """The model as it is, with new followers. Mostly, other values come before the first use."""
-    mesh, pickled = jax.sharding.get_mesh(), pickle.dumps(life.model.real)
-    how, path = life.chance.choice(["load", "write", "nothing"]), life.folder / "lazy.safetensors"
-    if how == "write" and mesh.explicit_axes:
-        how = "load"  # There a value that is split in another way has another type.
-    if how != "nothing":
-        write(life)
-    model = _copied(life.model.expected)
-    specs = {}
-    for name, variable in reference.variables({"model": model}).items():
-        specs[name] = variable.spec = _random_spec(life.chance, variable.shape, mesh)
-        variable.placed = not mesh.empty
-    make, expected, text = features.learner(life.chance, model)
-    life.note(f"{text}, then {how}, with { {p: spec for p, spec in specs.items() if any(spec)} }")
-    rule = None if mesh.empty else lambda path, cell: jax.P(*specs[path])
-    real = cx.lazy(lambda: make(pickle.loads(pickled)), rule)
-    if how == "load":
-        cx.save(path, life.model.real, unstack=life.chance.random() < 0.5)
-        cx.load(path, at(real, "model"))
-    elif how == "write":
-        cx.write(at(real, "model"), cx.read(life.model.real))
-    life.move_to(Pair(real, expected))
+def overflow(life):
+    """`astype` warns of a value that does not fit."""
+    params = [p for p in training.params_of(life.tree.expected) if p.variable.value.dtype != "f2"]
+    if not params:
+        raise NotNow
+    place = life.chance.choice(params)
+    life.note(place.path)
+    cell = cx.cells(life.tree.real)[place.path]
+    cell[...] = np.full_like(place.variable.value, 2**17)
+    with checks.warns(True):
+        cx.astype(life.tree.real, np.float16)
+    cell[...] = place.variable.value
+
+
+def fetch_metrics(life):
+    found = [v for v in reference.variables(life.tree.expected).values() if v.kind == "Metric"]
+    if not found:
+        raise NotNow
+    checks.metrics(life.tree, reset=True)
+    for variable in found:
+        variable.value = np.zeros_like(variable.value)
 
 
 def reset(life):
@@ -147,10 +158,11 @@ def assign_a_member(life):
     life.note(f"{name} of {i} to {j}, in {list(outer.values())} on the way to {place.path}")
     real[j] = member(real, i)
     for variable in reference.variables(stack).values():
-        if variable in stack.own and not variable.is_key:
+        if variable in stack.own and not variable.is_key and variable.kind != "Metric":
             rows = [row for enclosing, row in outer.items() if variable in enclosing.own]
             variable.value = variable.value.copy()
             variable.value[*rows, j] = variable.value[*rows, i]
+    life.has_loaded([])
 
 
 # What may happen to a snapshot before it is used.
@@ -172,16 +184,17 @@ def _snapshot(life, real, expected):
 
 def read(life):
     _snapshot(life, cx.read(life.model.real), life.model.expected)
-    if "slow" in life.tree.expected:
-        _snapshot(life, cx.read(at(life.tree.real, "slow")), life.tree.expected["slow"].as_read())
+    for name, slow in training.slow_copies(life.tree.expected).items():
+        _snapshot(life, cx.read(at(life.tree.real, name)), slow.as_read())
     _remember(life, "write", functools.partial(cx.write, values=cx.read(life.tree.real)))
 
 
 def wrap_again(life):
     """Ties last only within a module, so one is put around the model."""
-    expected = _copied({"model": life.model.expected})
-    if any(variable.is_viewed for variable in reference.variables(expected).values()):
-        raise NotNow  # In a snapshot, a view is an array of its own.
+    expected = copied({"model": life.model.expected})
+    places = reference.all_places(expected)
+    if any(place.view or place.kept_rows or place.variable.kind == "Metric" for place in places):
+        raise NotNow  # In a snapshot, these are plain arrays of their own.
     name, snapshot = _snapshot(life, cx.read(Bag(model=life.model.real)), expected)
     for variable in reference.variables(expected).values():
         variable.kind, variable.rollback = "Param" if variable.kind == "Param" else "State", True
@@ -194,8 +207,17 @@ def wrap_again(life):
 def _layout(life, how):
     """What must be as it was for old values to fit. An explicit sharding is part of a type."""
     is_typed = how == "write" and jax.sharding.get_mesh().explicit_axes
-    variables = reference.variables(life.tree.expected).items()
-    return how, {p: (v.shape, v.value.dtype, v.spec if is_typed else ()) for p, v in variables}
+    tree = life.tree.expected
+    variables = reference.variables(tree)
+    types = {p: (v.shape, v.value.dtype, v.spec if is_typed else ()) for p, v in variables.items()}
+    if how == "load":
+        return how, types
+    # A snapshot also has a value for each tie, view and setting, and for all rows.
+    first = {variable: path for path, variable in variables.items()}
+    shown = {
+        p.path: (first[p.variable], p.shown.dtype, p.index) for p in reference.all_places(tree)
+    }
+    return how, types, shown, [place.path for place in reference.settings(tree)]
 
 
 def _remember(life, how, bring_back):
@@ -207,40 +229,22 @@ def _restore(life, how):
     if not fitting:
         raise NotNow
     values, bring_back = life.chance.choice(fitting)
-    bring_back(life.tree.real)
-    for path, variable in reference.variables(life.tree.expected).items():
+    bring_back(life.tree.real, **writing.keys_option(life))
+    found = (reference.saved if how == "load" else reference.variables)(life.tree.expected)
+    written = {p: v for p, v in found.items() if writing.is_written(life, v)}
+    for path, variable in written.items():
         variable.value = values[path]
 
 
-def _new_values(life):
-    """For each variable of the model but the keys: a value, under any one of its paths."""
-    places = [p for p in reference.places(life.model.expected) if not p.variable.is_key]
-    life.chance.shuffle(places)
-    chosen = {place.variable: place for place in places}
-    return {place: life.chance.array(v.shape, v.value.dtype) for v, place in chosen.items()}
-
-
-def write(life, wrong_shape=False):
-    new = _new_values(life)
-    keys = {path: cell[...] for path, cell in cx.cells(life.model.real).items()}
-    keys = {path: value for path, value in keys.items() if program.is_key(value)}
-    given = keys | {place.path: value for place, value in new.items()}
-    if wrong_shape:
-        path = life.chance.choice(list(new)).path
-        life.note(f"wrong shape at {path}")
-        with checks.raises():
-            cx.write(life.model.real, given | {path: np.zeros(7, given[path].dtype)})
-        return
-    cx.write(life.model.real, given)
-    for place, value in new.items():
-        place.variable.value = value
+def _saved_values(tree):
+    return {path: variable.value for path, variable in reference.saved(tree).items()}
 
 
 def _unstacked(tree):
     """The model and a slow copy come by members. An optimiser's slots belong to no stack."""
-    values, places = reference.values(tree), reference.first_places({"model": tree["model"]})
-    if "slow" in tree:
-        places += reference.first_places({"slow": tree["slow"].source})
+    values, places = _saved_values(tree), reference.first_places({"model": tree["model"]})
+    for name, slow in training.slow_copies(tree).items():
+        places += reference.first_places({name: slow.model})
     for place in places:
         if (whole := values.pop(place.path, None)) is not None:
             values |= {name: whole[index] for name, index in place.rows().items()}
@@ -252,30 +256,12 @@ def save(life, unstack=False):
     cx.save(path, life.tree.real, unstack=unstack)
     stored = safetensors.deserialize(path.read_bytes())
     actual = {name: (tuple(entry["shape"]), bytes(entry["data"])) for name, entry in stored}
-    values = (_unstacked if unstack else reference.values)(life.tree.expected)
+    values = (_unstacked if unstack else _saved_values)(life.tree.expected)
     checks.assert_equal(actual, {p: (v.shape, v.tobytes()) for p, v in values.items()}, "the file")
     _remember(life, "load", functools.partial(cx.load, path))
 
 
-def load_members(life):
-    """From another program's file, which has lists for our stacks."""
-    new, path = _new_values(life), life.folder / "foreign.safetensors"
-    arrays = {
-        name: np.array(value[index])
-        for place, value in new.items()
-        for name, index in place.rows().items()
-    }
-    life.note(f"{list(arrays)}")
-    safetensors.numpy.save_file(arrays, path)
-    variables = reference.variables(life.model.expected)
-    missing = [name for name, v in variables.items() if v.is_key and v.kind != "Rng"]
-    report = cx.load(path, life.model.real, strict=not missing)
-    checks.assert_equal(tuple(map(sorted, report)), (sorted(missing), []), "what load left out")
-    for place, value in new.items():
-        place.variable.value = value
-
-
-def _random_spec(chance, shape, mesh):
+def random_spec(chance, shape, mesh):
     spec = [None] * len(shape)
     for name, size in mesh.shape.items():
         axes = [i for i, length in enumerate(shape) if length % size == 0 and spec[i] is None]
@@ -297,7 +283,7 @@ def shard(life, *names, apart=False):
     outside = {leaders[v] for v in variables.values() if v in leaders} - set(variables.values())
     if any(leader.placed is None for leader in outside):
         raise NotNow  # The contract does not say whether a copy counts as placed.
-    specs = {path: _random_spec(life.chance, v.shape, mesh) for path, v in variables.items()}
+    specs = {path: random_spec(life.chance, v.shape, mesh) for path, v in variables.items()}
     life.note(f"{ {path: spec for path, spec in specs.items() if any(spec)} }")
     own = [p for p, v in variables.items() if apart and v in leaders and life.chance.random() < 0.7]
     life.note(f"apart: {own}")
@@ -311,14 +297,8 @@ def shard(life, *names, apart=False):
         if variable in leaders and leaders[variable].placed and path not in own:
             training.follow(variable, leaders[variable])
         else:
-            variable.spec, variable.placed = specs[path], True
-
-
-def replace(life, change, tied=None):
-    targets = replacing.targets(life.tree.expected, change, tied)
-    if not targets:
-        raise NotNow
-    replacing.replace(life, life.chance.choice(targets), change, tied)
+            variable.spec = specs[path]
+        variable.placed = True
 
 
 # By name: how often it is drawn, and what it does.
@@ -327,27 +307,30 @@ OPERATIONS = {
     "refuse": (2, refuse),
     "copy": (2, deep_copy),
     "pickle": (1, a_pickle),
+    "cloudpickle": (1.5, a_cloudpickle),
     "astype": (1.5, astype),
-    "rebuild lazily": (1.5, rebuild_lazily),
+    "overflow in astype": (0.3, overflow),
+    "fetch metrics": (1, fetch_metrics),
     "reset": (1.5, reset),
     "assign a member": (2, assign_a_member),
     "read": (3, read),
     "wrap again": (1, wrap_again),
-    "write": (1, write),
-    "write a wrong shape": (1, functools.partial(write, wrong_shape=True)),
+    "write": (1.5, writing.write),
+    "write a wrong shape": (1, writing.write_a_wrong_shape),
+    "write through rows": (1.5, writing.write_through_rows),
     "write a snapshot": (3, lambda life: _restore(life, "write")),
     "save": (2, save),
     "save members": (1.5, functools.partial(save, unstack=True)),
     "load": (3, lambda life: _restore(life, "load")),
-    "load members": (1, load_members),
+    "load other values": (1.5, writing.load),
+    "load members": (1, writing.load_members),
     "shard": (2, shard),
     "shard slots apart": (1.5, functools.partial(shard, apart=True)),
     "shard the model alone": (0.5, lambda life: shard(life, "model")),
     "shard the optimizer alone": (1, lambda life: shard(life, "optimizer")),
     "shard the slow copy alone": (0.5, lambda life: shard(life, "slow")),
-    "replace by an adapter": (1, lambda life: replace(life, replacing.adapter)),
-    "replace by a write": (1, lambda life: replace(life, replacing.write)),
-    "replace by a new cell": (1, lambda life: replace(life, replacing.new_cell)),
-    "replace with tied=True": (1, lambda life: replace(life, replacing.either(life), True)),
-    "replace with tied=False": (1, lambda life: replace(life, replacing.either(life), False)),
+    "replace by a write": (1, replacing.by_a_write),
+    "replace a cell": (3, replacing.a_cell),
+    "replace a module": (1.5, replacing.a_module),
+    "replace a setting": (1.5, replacing.a_setting),
 }

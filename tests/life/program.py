@@ -28,6 +28,11 @@ def is_key(value):
 
 
 def loss(node, x, by_rows=False):
+    if isinstance(node, float):
+        return node
+    if isinstance(node, cx.Metric):
+        node.add(x)
+        return 0.0
     if isinstance(node, cx.Param):
         return CURVATURE / 2 * jnp.sum((node[...].astype(jnp.float32) - x) ** 2)
     if isinstance(node, cx.Cell):
@@ -60,8 +65,9 @@ def step(tree, x, loss=loss):
         value = parts["optimizer"].minimize(loss, parts["model"], x)
     else:
         value = loss(parts["model"], x)
-    if "slow" in parts:
-        parts["slow"].update()
+    for name in "slow", "slower":
+        if name in parts:
+            parts[name].update()
     return value
 
 

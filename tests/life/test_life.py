@@ -1,14 +1,16 @@
 """Random lives of a model against the reference. CELLAX_SOAK multiplies the long share."""
 
 import ast
+import functools
 import os
 from pathlib import Path
 
 import pytest
+from pairs import missing_pairs
 
 import cellax as cx
 from cellax.core.opaque import attributes
-from life import features, living
+from life import features, living, plans
 
 QUICK = 8
 LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
@@ -19,7 +21,33 @@ LONG = round(64 * float(os.environ.get("CELLAX_SOAK") or 0))
 def test_a_random_life(seed, record_property):
     done = living.run(seed)
     record_property("operations", dict(done))
-    assert len(done) >= living.LENGTH // 3, "Most operations declined to run."
+    assert len(done) >= plans.LENGTH // 3, "Most operations declined to run."
+
+
+# These lives are quick, and their seeds are chosen to bring together what the others do not.
+CROSSING = 5
+NOT_CROSSED = {*living.MESHES, *living.OPERATIONS} - {"no mesh", *plans.FEATURES}
+
+
+@functools.cache
+def crossing_seeds():
+    return plans.best_seeds(CROSSING, NOT_CROSSED, known=map(plans.draw, range(QUICK)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", range(CROSSING + LONG // 2))
+def test_a_life_in_which_features_cross(number):
+    living.run(crossing_seeds()[number] if number < CROSSING else 1000 + number, NOT_CROSSED)
+
+
+def test_each_pair_of_features_meets_in_a_life():
+    """A life fails if it departs from its plan. If a pair is missing here, raise CROSSING."""
+    lives = [
+        *map(plans.draw, range(QUICK)),
+        *(plans.draw(s, NOT_CROSSED) for s in crossing_seeds()),
+    ]
+    cases = [case for plan in lives for case in plan.cases()]
+    assert missing_pairs(plans.FEATURES, cases, plans.CANNOT_MEET) == []
 
 
 @pytest.mark.long
@@ -36,8 +64,8 @@ def test_every_operation_can_happen():
 
 
 def test_a_failure_tells_the_history(monkeypatch):
-    monkeypatch.setattr(cx, "write", lambda tree, values: None)
-    others = {*living.OPERATIONS, "stack", "stack of stacks"} - {"write"}
+    monkeypatch.setattr(cx, "write", lambda tree, values, **_: None)
+    others = {*living.OPERATIONS, *plans.FEATURES, "part", "stack", "stack of stacks"} - {"write"}
     with pytest.raises(AssertionError, match=r"(?s)run\(0, .*\nwrite\n.*the value of model\."):
         living.run(0, without=others)
 
@@ -57,7 +85,8 @@ UNDONE = {
         "missing and surplus leaves",
     ),
 }
-SLOW = {*living.MESHES, *features.FOLLOWERS, "stack of stacks"} - {"no mesh"}
+SLOW = {*living.MESHES, *features.FOLLOWERS, *plans.CONDITIONS, "part", "stack of stacks"}
+SLOW -= {"no mesh"}
 
 
 @pytest.mark.parametrize(("target", "wrong", "operation", "text"), UNDONE.values(), ids=UNDONE)
