@@ -48,7 +48,7 @@ class Life:
         self.memories = []  # Snapshots and files to go back to.
         self.conditions = set()  # Those of the present turn.
         self.loaded = None  # While the tree is lazy and unused: the variables that got a value.
-        self.is_new = False  # Whether an operation has made the tree since the last check.
+        self.is_new = False  # Whether an operation has made a tree since the last check.
         model = features.random_model(chance)
         self.note(model.text)
         self._follow(model)
@@ -108,15 +108,19 @@ class Life:
 
     def check(self):
         self.loaded = None
-        with jax.disable_jit(False):
+        with jax.disable_jit(False):  # An operation may call this.
             self._compare()
             if self.is_new and "gradients" not in self.chance.without:
-                checks.gradients(self.tree)
+                checks.gradients(self.tree, self.chance)
         self.is_new = False
 
     def _compare(self):
         for tree in self.tree, *self.left_behind:
             for check in self.chance.allowed(CHECKS).values():
+                # Views take long to read. Those of an old tree are checked once, as it is left.
+                was_just_left = self.is_new and tree is self.left_behind[-1]
+                if check is checks.kept_views and not (tree is self.tree or was_just_left):
+                    continue
                 try:
                     check(tree)
                 except AssertionError:

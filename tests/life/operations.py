@@ -62,6 +62,7 @@ def deep_copy(life):
     else:
         life.note("the original goes on")
         life.left_behind.append(twin)
+        life.is_new = True
 
 
 def _unpickled(life, names, round_trip):
