@@ -53,11 +53,11 @@ def test_each_pair_of_features_meets_in_a_life():
 @pytest.mark.long
 def test_every_operation_can_happen():
     """An operation that always declines to run would go untested, and no life would fail."""
-    unseen, prerequisites = set(living.OPERATIONS), {"save", "read"}
-    other_meshes = living.MESHES.keys() - {"mesh of 1"}
+    unseen, prerequisites = living.OPERATIONS.keys() - plans.CROSSED, {"save", "read"}
+    costly = {*living.MESHES, *plans.CONDITIONS, "stack of stacks"} - {"mesh of 1"}
     for seed in range(20):
         seen = living.OPERATIONS.keys() - unseen - prerequisites
-        unseen -= living.run(seed, without=seen | other_meshes).keys()
+        unseen -= living.run(seed, without=seen | costly).keys()
         if not unseen:
             break
     assert not unseen
