@@ -83,7 +83,7 @@ def draw(seed, without=()):
         without.add("slow copy of a slow copy")
     # A lazy tree has new followers. So in most lives it is rare, and lets those grow old.
     odds = dict.fromkeys(CONDITIONS, 0.7)
-    odds["lazy"], odds["disable_jit"] = chance.choice([(0.1, 0.05), (0.1, 0.05), (0.6, 0.4)])
+    odds["lazy"], odds["disable_jit"] = (0.6, 0.4) if seed % 4 == 2 else (0.1, 0.05)
     table = {name: weight for name, (weight, _) in OPERATIONS.items() if name not in without}
     turns = []
     for name in chance.choices(list(table), list(table.values()), k=LENGTH):
