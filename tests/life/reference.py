@@ -44,7 +44,6 @@ class Setting:
     """A plain number in a module. Views and slow copies of the module hold this same object."""
 
     value: float
-    replaced: "Setting | None" = None
 
 
 class Module(dict):

@@ -94,17 +94,19 @@ def a_module(life):
         _replace(life, place, lambda _: real, new, _tied(life))
 
 
+def _weights_beside(tree, place):
+    return {p.variable for p in training.params_of(reference.parents(tree, place)[-1])}
+
+
 def a_setting(life):
     place, tied = _a_setting(life), _tied(life)
-    new = Setting(place.leaf.value + 1, replaced=place.leaf)
-    expected = _with_node(life.tree.expected, place, new, False)
-    copies = [expected, *(slow.model for slow in training.slow_copies(expected).values())]
-    kept = {other.leaf for node in copies for other in reference.settings(node)}
-    earlier = place.leaf
-    while earlier and earlier not in kept:
-        earlier = earlier.replaced
-    # The contract leaves open whether a copy that was left behind before causes a warning again.
-    is_due = tied is not False and earlier is not None and (earlier is place.leaf or None)
+    expected = _with_node(life.tree.expected, place, Setting(place.leaf.value + 1), False)
+    weights = _weights_beside(life.tree.expected, place)
+    trees = [expected, *(slow.model for slow in training.slow_copies(expected).values())]
+    found = [(tree, other) for tree in trees for other in reference.settings(tree)]
+    olds = [_weights_beside(tree, other) for tree, other in found if other.leaf is place.leaf]
+    # One that follows none of the module's weights any more is hardly a copy of it.
+    is_due = tied is not False and bool(olds) and (any(weights & old for old in olds) or None)
     life.note(place.path)
     with checks.warns(is_due):
         real = cx.replace(life.tree.real, place.path, lambda old: old + 1, tied=tied)
@@ -132,8 +134,10 @@ def _with_node(tree, target, node, tied):
         places = [target]
     new = [v for v in reference.variables(node).values() if v is not old]
     for parent, place in [(reference.parents(twin, place)[-1], place) for place in places]:
-        view = place.view
-        parent[place.names[-1]] = reference.viewed(node, view.dtype, view.stops) if view else node
+        there = dict(node) if type(node) is dict else node  # Only a module is tied as a whole.
+        if view := place.view:
+            there = reference.viewed(node, view.dtype, view.stops)
+        parent[place.names[-1]] = there
         for stack in place.stacks:
             stack.own += new
     return twin
