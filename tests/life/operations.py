@@ -259,7 +259,8 @@ def save(life, unstack=False):
     actual = {name: (tuple(entry["shape"]), bytes(entry["data"])) for name, entry in stored}
     values = (_unstacked if unstack else _saved_values)(life.tree.expected)
     checks.assert_equal(actual, {p: (v.shape, v.tobytes()) for p, v in values.items()}, "the file")
-    _remember(life, "load", functools.partial(cx.load, path))
+    if not (unstack and writing.is_ambiguous(life.model.expected)):
+        _remember(life, "load", functools.partial(cx.load, path))
 
 
 def random_spec(chance, shape, mesh):

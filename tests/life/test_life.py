@@ -70,29 +70,46 @@ def test_a_failure_tells_the_history(monkeypatch):
         living.run(0, without=others)
 
 
-# What to patch, with what, the one operation that should show it, and what the failure says.
+# What to patch, with what, the operation that should show it, the features that it needs, and what
+# the failure says.
 UNDONE = {
     "a write in replace is lost": (
         "cellax.trees.stack.stack._was_written",
         lambda *_: False,
         "replace by a write",
+        set(),
         "the value of model",
     ),
     "a pickle forgets that it is a snapshot": (
         "cellax.core.opaque.Composite.__getstate__",
         attributes,
         "read",
+        set(),
         "missing and surplus leaves",
     ),
+    "replace strips a view": (
+        "cellax.trees.replace.viewed_like",
+        lambda _, node: node,
+        "replace a cell",
+        {"views", "tied=True"},
+        "what views.* shows|the gradient through views",
+    ),
+    "a lazy slow copy sees only what was loaded into its own source": (
+        "cellax.transforms.lazy.first_values.FirstValues._has_changed",
+        lambda self, cell: cell in self._overwritten,
+        "write",
+        {"lazy", "slower", "slow copy of a slow copy"},
+        "the value of slower",
+    ),
 }
-SLOW = {*living.MESHES, *features.FOLLOWERS, *plans.CONDITIONS, "part", "stack of stacks"}
-SLOW -= {"no mesh"}
+SLOW = {*living.MESHES, *features.FOLLOWERS, *plans.FEATURES, "part", "stack of stacks"}
 
 
-@pytest.mark.parametrize(("target", "wrong", "operation", "text"), UNDONE.values(), ids=UNDONE)
+@pytest.mark.parametrize("fault", UNDONE.values(), ids=UNDONE)
 @pytest.mark.long
-def test_the_search_finds_a_fix_that_is_undone(target, wrong, operation, text, monkeypatch):
-    without = SLOW | living.OPERATIONS.keys() - {operation}
+def test_the_search_finds_a_fix_that_is_undone(fault, monkeypatch):
+    target, wrong, operation, needed, text = fault
+    without = (SLOW | living.OPERATIONS.keys()) - {"no mesh", operation, *needed}
     with monkeypatch.context() as patch, pytest.raises(AssertionError, match=text):
         patch.setattr(target, wrong)
         for seed in range(30):

@@ -92,6 +92,13 @@ def load(life, is_partial=False):
     _adopt(life, new)
 
 
+def is_ambiguous(model):
+    """Whether a member's name is another cell's path, so that `load` may refuse the file."""
+    places = reference.places(model)
+    members = {name for place in places if place.lengths for name in place.rows()}
+    return any(place.path in members for place in places)
+
+
 def load_members(life):
     """From another program's file, which has lists for our stacks, and no keys."""
     new = {p: x for p, x in _new_values(life, life.model.expected).items() if not p.variable.is_key}
@@ -104,7 +111,12 @@ def load_members(life):
     safetensors.numpy.save_file(arrays, path := life.folder / "foreign.safetensors")
     variables = reference.variables(life.model.expected)
     missing = [name for name, v in variables.items() if v.is_key and v.kind != "Rng"]
-    report = cx.load(path, life.model.real, strict=not missing)
+    try:
+        report = cx.load(path, life.model.real, strict=not missing)
+    except ValueError:
+        if is_ambiguous(life.model.expected):
+            return
+        raise
     checks.assert_equal(tuple(map(sorted, report)), (sorted(missing), []), "what load left out")
     _adopt(life, new)
 
