@@ -27,6 +27,7 @@ def test_a_random_life(seed, record_property):
 # These lives are quick, and their seeds are chosen to bring together what the others do not.
 CROSSING = 3
 NOT_CROSSED = {*living.MESHES, *living.OPERATIONS} - {"no mesh", *plans.FEATURES}
+NOT_CROSSED |= {"stack of stacks", "step through views"}
 
 
 @functools.cache
