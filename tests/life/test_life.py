@@ -55,7 +55,7 @@ def test_each_pair_of_features_meets_in_a_life():
 def test_every_operation_can_happen():
     """An operation that always declines to run would go untested, and no life would fail."""
     unseen, prerequisites = living.OPERATIONS.keys() - plans.CROSSED, {"save", "read"}
-    costly = {*living.MESHES, *plans.CONDITIONS, "stack of stacks"} - {"mesh of 1"}
+    costly = {*living.MESHES, *plans.CONDITIONS, "stack of stacks", "views"} - {"mesh of 1"}
     for seed in range(20):
         seen = living.OPERATIONS.keys() - unseen - prerequisites
         unseen -= living.run(seed, without=seen | costly).keys()
