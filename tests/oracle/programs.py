@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT
 
-from oracle import reference
+from oracle import features, reference
 from oracle.reference import is_block, transform_of
 
 OUTERMOST = {"eager": 3, "jit": 3, "jax.jit": 3, "grad": 3, "microbatch": 1}
@@ -20,20 +20,26 @@ BLOCKS = {
     **dict.fromkeys([*reference.DERIVATIVES, *reference.UNUSED, *reference.MAPS], 1),
     **dict.fromkeys(["vmap", "vmap of a stack", "grad", "jax.grad", "microbatch"], 2),
     **dict.fromkeys(["shard_map", "shard_map of a stack"], 8),
-    **{f"shard_map{rows}": 4 for rows in reference.OF_ROWS},
+    **{f"shard_map{rows}": 3 for rows in reference.OF_ROWS},
     "shard_map of replicas": 4,
+    **dict.fromkeys(reference.ONE_MEMBER, 1.5),
+    **dict.fromkeys(reference.VIEW_BLOCKS, 2),
+    "pure": 6,
+    "minimize a row": 5,
+    "minimize": 15,  # It stands only in a member.
 }
 # The other blocks ignore their option. It is 0 there, so that equal programs look equal.
 WITH_OPTIONS = [
     *["scan", "lax.scan", "lax.while", "while", "lax.cond", "atomic"],
-    *["smap", "jvp", "vjp", "microbatch"],
+    *["smap", "jvp", "vjp", "microbatch", "member", "pure", "minimize"],
 ]
-LOOPS = {"scan", "lax.scan", "smap", "microbatch"}
+LOOPS = {"scan", "lax.scan", "smap", "microbatch", "minimize"}
 VECTORISED = {"vmap", "smap", "jax.vmap"}
 MERGED = ("total", "mean", "rng")
 DIFFERENTIABLE = ("param", "cell", "own")
-BACKWARD = {"grad", "microbatch", "vjp", "jacrev", "hessian"}  # Those that a budget plans.
+EVERY_CELL = (*reference.SHARED, "own", "rng", "metric")
 TARGETS = [None, 0, 0, None, 600]  # Bytes for each gradient. With 0 it recomputes all that it can.
+TRIES = 1000  # Programs to draw in search of one pair of features.
 
 
 class Place(NamedTuple):
@@ -41,33 +47,41 @@ class Place(NamedTuple):
 
     has_devices: bool = False  # For a `shard_map`, which uses them all.
     careless: bool = False  # It may write anything in a map.
-    writable: tuple = (*reference.SHARED, "own", "rng")
+    writable: tuple = EVERY_CELL
+    in_member: bool = False
+    minds_weights: bool = False  # Inside a view or a `minimize`.
     around: tuple = ()  # The kinds of those blocks, from the outermost transform inwards.
 
     def inside(self, kind):
-        writable, transform = self.writable, transform_of(kind)
+        writable, transform = EVERY_CELL if kind == "pure" else self.writable, transform_of(kind)
         if kind in reference.MERGING_MAPS and not self.careless:
-            writable = tuple(name for name in writable if name in MERGED)
+            writable = tuple(name for name in writable if name in (*MERGED, "metric"))
         if kind == "shard_map of replicas":  # These cells would make the devices differ.
             writable = tuple(name for name in writable if name not in MERGED)
         if kind.endswith("stack"):
             writable = (*(n for n in writable if n != "own"), *["own"] * ("cell" in self.writable))
         if transform == "jax.grad":
-            writable = tuple(name for name in writable if name in (*reference.STATES, "rng"))
+            writable = tuple(
+                name for name in writable if name in (*reference.STATES, "rng", "metric")
+            )
         return self._replace(
             has_devices=self.has_devices and transform != "shard_map",
             writable=() if kind == "jax.vmap" else writable,
-            around=(*self.around, kind),
+            minds_weights=self.minds_weights or transform in ("view", "minimize"),
+            in_member=self.in_member or kind.endswith("stack"),
+            around=self.around if transform in ("view", "member") else (*self.around, kind),
         )
 
     def transforms(self):
         return {transform_of(kind) for kind in self.around}
 
     def derivatives(self):
-        return self.transforms() & set(reference.DERIVATIVES)
+        return self.transforms() & {*reference.DERIVATIVES, "minimize"}
 
-    def is_second_order(self):
-        return "hessian" in self.around or any(kind.endswith("unused") for kind in self.around)
+    def order(self):
+        """How many derivatives are taken here, whether or not they are used."""
+        kinds = [kind for kind in map(transform_of, self.around) if kind in self.derivatives()]
+        return len(kinds) + kinds.count("hessian")
 
     def bare(self):
         """JAX's own transforms since the last of ours. They cannot take a cell through a branch."""
@@ -84,6 +98,12 @@ class Place(NamedTuple):
             return self.has_devices
         if transform_of(kind) in reference.DERIVATIVES:
             return kind.endswith("unused") == bool(self.derivatives())
+        if kind in reference.MINIMIZED:
+            has_weight = kind != "minimize" or self.in_member
+            # Devices add up their gradients of a shared weight, but the reference runs each alone.
+            is_summed = self.devices_differ() and "pure" in self.around
+            is_writable = has_weight and reference.MINIMIZED[kind] in self.writable
+            return is_writable and not is_summed and self.order() < 2  # A third is too rough.
         if is_while and self.derivatives() - set(reference.FORWARD):
             return False  # JAX has no reverse `while`.
         if kind == "while on a cell" and not any(map(is_ours, self.around)):
@@ -105,13 +125,15 @@ class Place(NamedTuple):
         return True
 
     def allows_access(self, kind, name="rng", index=None):
+        if kind == "log":
+            return "metric" in self.writable
         if name == "own" and index in reference.ROW_INDICES:
             return False
         # JAX has no forward `custom_vjp`, and its two modes differ on a read out of range.
         is_forward = self.derivatives() & {*reference.FORWARD, "hessian"}
         if is_forward and (kind == "custom_vjp" or (index == "outside" and name in DIFFERENTIABLE)):
             return False
-        if kind == "custom_jvp" and self.is_second_order() and self.transforms() & LOOPS:
+        if kind == "custom_jvp" and self.order() > 1 and self.transforms() & LOOPS:
             return False  # There the scan of an older JAX drops the rule.
         is_spread = self.derivatives() and "shard_map" in self.transforms()
         if index == "empty" and is_spread and jax.__version_info__[:2] == (0, 11):
@@ -160,23 +182,37 @@ class Case(NamedTuple):
         return Place(self.compiled, careless).inside(self.outer).allows(self.program)
 
 
-def cases(seed):
-    """Endless programs, no two alike. One in eight is compiled, and one in forty is refused."""
+def cases(seed, wanted=()):
+    """Endless programs, no two alike. One in eight is compiled, and one in forty is refused.
+
+    Until each `wanted` pair of features has met, it prefers programs in which a new one does.
+    """
+    wanted = set(map(frozenset, wanted))
     rng, seen = random.Random(seed), set()
     for number in itertools.count():
         # A `shard_map` cannot be stepped through.
         compiled, refused = number % 8 == 0, number % 40 == 39
-        place = Place(has_devices=compiled, careless=refused)
-        while True:
-            outer = _weighted(rng, OUTERMOST)
-            nesting = rng.choice([1, 2, 2, 3, reference.DEPTH])
-            case = Case(outer, _program(rng, place.inside(outer), nesting), compiled)
-            if case.digest() not in seen and reference.is_refused(case.program) == refused:
+        drawn = _candidates(rng, Place(compiled, refused), TARGETS[number % len(TARGETS)])
+        fresh = (case for case in drawn if case.digest() not in seen)
+        goal = {pair for pair in wanted if ("shard_map" in pair) == compiled and not refused}
+        for case in itertools.islice(fresh, TRIES if goal else 1):
+            if goal and goal & features.pairs_in(case):
                 break
+        if wanted:
+            wanted -= features.pairs_in(case)
         seen.add(case.digest())
-        kinds = {transform_of(kind) for kind, *_ in reference.statements_of(case.program)}
-        is_planned = BACKWARD & {outer, *kinds} and (outer != "eager" or not compiled)
-        yield case._replace(target=TARGETS[number % len(TARGETS)]) if is_planned else case
+        yield case
+
+
+def _candidates(rng, place, target):
+    while True:
+        outer = _weighted(rng, OUTERMOST)
+        nesting = rng.choice([1, 2, 2, 3, reference.DEPTH])
+        program = _program(rng, place.inside(outer), nesting)
+        if reference.is_refused(program) == place.careless:
+            kinds = {outer, *(transform_of(kind) for kind, *_ in reference.statements_of(program))}
+            is_planned = features.BACKWARD & kinds and (outer != "eager" or not place.has_devices)
+            yield Case(outer, program, place.has_devices, target if is_planned else None)
 
 
 def _weighted(rng, weights):
@@ -210,8 +246,15 @@ def _access(rng, place):
     rules = reference.RULES if place.derivatives() else []  # Elsewhere a rule is not used.
     indices = [*reference.INDICES, *reference.ROW_INDICES]
     while True:
-        kind = rng.choice(["draw", "get", *reference.WRITES, *rules, rng.choice(reference.VIEWS)])
-        names = [*reference.SHARED, "own", *["param"] * 12 * (kind in reference.VIEWS)]
+        kinds = ["draw", "log", "get", *reference.WRITES, *rules, rng.choice(reference.VIEWS)]
+        kind = rng.choice(kinds)
+        if kind == "log" and place.allows_access(kind):
+            whose = rng.choice(["all", "own", "own"]) if place.in_member else "all"
+            return kind, rng.choice(reference.REDUCTIONS), whose
+        # Views and `minimize` act on weights alone.
+        weights = ["param", *["own"] * place.in_member]
+        extra = 12 if kind in reference.VIEWS else 3 * place.minds_weights
+        names = [*reference.SHARED, "own", *weights * extra]
         # The kind is kept for some tries, as in a map most cells cannot be written.
         for _ in range(8):
             name, index = rng.choice(names), rng.choice(indices)

@@ -1,12 +1,16 @@
 """What a random program means: a NumPy interpreter that imports neither cellax nor JAX.
 
 A program is a list of statements, each of which takes a vector of 3 to another. A statement is
-`("draw",)`, `("write NaN", cell)`, `(access, cell, index)` or `(block, option, program)`.
+`("draw",)`, `("write NaN", cell)`, `("log", reduction, "own" or "all")`, `(access, cell, index)` or
+`(block, option, program)`.
 
-The cell "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell".
+The weight "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell", as
+the "own" metrics are to those that "all" share.
 The shared cells are those of one more stack, so an index may also choose rows of that.
 """
 
+import collections
+import contextlib
 import copy
 import functools
 import itertools
@@ -18,10 +22,12 @@ SHAPE, MEMBERS, DEPTH = (3, 2), 3, 4
 STATES = ["state", "kept", "total", "mean"]
 SHARED = ["param", "cell", *STATES]
 RULES = ["custom_jvp", "custom_vjp"]  # A read, whose value goes to a function with such a rule.
-VIEWS = ["stopped", "narrowed"]  # A read through a view, which changes only that of "param".
+VIEWS = ["stopped", "narrowed"]  # A read through one more view, which changes only weights.
+VIEW_BLOCKS = [f"view {kind}" for kind in [*VIEWS, "widened"]]
+REDUCTIONS = ["mean", "sum", "max", "min"]
 READS, WRITES = ["get", *RULES, *VIEWS], ["set", "add", "swap"]
 WRAPPERS = ["jit", "jax.jit", "checkpoint", "jax.checkpoint"]
-OF_ROWS = [" of rows of a stack", " of computed rows of a stack"]
+OF_ROWS = [f" of {rows} of a stack" for rows in ["rows", "listed rows", "computed rows"]]
 MERGING_MAPS = [
     *(
         transform + members
@@ -32,6 +38,8 @@ MERGING_MAPS = [
 ]
 MAPS = [*MERGING_MAPS, "jax.vmap", *(f"lmap{members}" for members in ["", " of a stack", *OF_ROWS])]
 SCANS_OF_MEMBERS = [f"scan{members}" for members in [" of a stack", *OF_ROWS]]
+ONE_MEMBER = [f"member{members}" for members in [" of a stack", *OF_ROWS]]
+MINIMIZED = {"minimize": "own", "minimize a row": "param"}  # The weight that each trains.
 FORWARD = ["jvp", "jacfwd"]
 DERIVATIVES = [*FORWARD, "grad", "jax.grad", "microbatch", "vjp", "jacrev", "hessian"]
 # Differences of differences are rough, so within one derivative only the value of another is used.
@@ -57,12 +65,15 @@ ROW_INDICES = {
     "member": (-2, ...),
     "entry of a member": (2, 1),
     "column of a run": (slice(None, 0, -1), (..., 0)),
+    "listed members": ([2, 0], ...),
     "repeated members": ([1, 1], ...),
     "computed member": (np.array(0), ...),
     "positions of a computed member": (np.array(0), np.array([1])),
     "one of computed members": (np.array([0, 2]), 0),
 }
 THRESHOLD = 0.123
+RATE = 0.25  # Of gradient descent.
+LEAST_LOGGED = -0.5  # A mask hides smaller entries from a metric.
 DIRECTION = np.array([0.5, -1.0, 0.25])  # The tangent or cotangent.
 ROWS = np.array([1, 0.5, -1, 0.8])  # Each member of a map, or row of a batch, scales the vector.
 # Rows, and the size of a microbatch. The last is the whole batch.
@@ -92,18 +103,37 @@ class World:
         self.cells = {name: np.sin(i + ramp(SHAPE)) for i, name in enumerate(names)}
         self.key, self.own, self.stacks_open = 1, "cell", 0
         self.tape, self.replayed = [], None
+        self.views, self.replicas = (), 1
+        self.log = collections.defaultdict(list)  # The entries of each metric. Forks share it.
+        self.earlier = self.fork()
 
     def fork(self):
         twin = copy.copy(self)
         twin.cells = {name: value.copy() for name, value in self.cells.items()}
         return twin
 
+    def aside(self):
+        """A fork that leaves no trace, not even in the metrics."""
+        twin = self.fork()
+        twin.log = collections.defaultdict(list)
+        return twin
+
+    @contextlib.contextmanager
+    def setting(self, **values):
+        outer = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        yield
+        vars(self).update(outer)
+
     def as_member(self, number, body, x):
-        outer, self.own = self.own, (self.stacks_open, number)
-        self.stacks_open += 1
-        x = run(body, self, x)
-        self.own, self.stacks_open = outer, self.stacks_open - 1
-        return x
+        with self.setting(own=(self.stacks_open, number), stacks_open=self.stacks_open + 1):
+            return run(body, self, x)
+
+    def resolved(self, name):
+        return self.own if name == "own" else name
+
+    def metrics(self):
+        return {name: getattr(np, name[-1])(found) for name, found in self.log.items() if found}
 
     def constant(self, value):
         self.tape.append(value if self.replayed is None else self.replayed[len(self.tape)])
@@ -112,8 +142,17 @@ class World:
 
 def run(program, world, x):
     for kind, *details in program:
-        x = STATEMENTS[kind](kind, world, x, *details)
+        if is_block((kind, *details)) and looks_back(details[-1]):
+            with world.setting(earlier=world.fork()):
+                x = STATEMENTS[kind](kind, world, x, *details)
+        else:
+            x = STATEMENTS[kind](kind, world, x, *details)
     return x
+
+
+def looks_back(body):
+    """Whether a `pure` in this body takes the values from before the block that holds it."""
+    return any(statement[:2] == ("pure", 1) for statement in body)
 
 
 def finite_differences(f, x, step=1e-5):
@@ -127,13 +166,13 @@ def curvature(f, x, step=1e-4):
     return (ahead - behind) / (2 * step)
 
 
-def recorded(program, world, x):
-    """Runs the program. Also returns it as a function of its input and of the first "param"."""
+def recorded(program, world, x, name="param"):
+    """Runs the program. Also returns it as a function of its input and of a cell's first value."""
     start, first = world.fork(), len(world.tape)
 
-    def again(x, param=start.cells["param"]):
-        twin = start.fork()
-        twin.cells["param"] = param.copy()
+    def again(x, value=start.cells[name]):
+        twin = start.aside()
+        twin.cells[name] = value.copy()
         twin.tape, twin.replayed = [], world.tape[first:]
         return run(program, twin, x)
 
@@ -157,6 +196,11 @@ def gradient(program, world, x, parts):
             lambda p: again(scale * p[:3], p[3:].reshape(SHAPE)) @ DIRECTION, point
         )
 
+    return averaged(part, parts)
+
+
+def averaged(part, parts):
+    """The weighted means of the result and of the gradient that `part` gives for each scale."""
     weights = np.array([weight for weight, _ in parts])
     results, gradients = zip(*[part(scale) for _, scale in parts], strict=True)
     return weights @ results, weights @ gradients
@@ -186,7 +230,9 @@ def writes(program):
             yield kind, "rng"
         elif kind in ("write NaN", *WRITES):
             yield kind, statement[1]
-        elif is_block(statement):
+        elif is_block(statement) and kind != "pure":
+            if kind in MINIMIZED:
+                yield "set", MINIMIZED[kind]
             for access, name in writes(statement[-1]):
                 yield access, "stack" if name == "own" and kind.endswith("stack") else name
 
@@ -211,8 +257,25 @@ def members_of(kind, shift):
     """The members that a block runs over. Only a `shard_map` needs them all."""
     if " rows " not in kind:
         return list(range(MEMBERS))
-    rows = [2, shift, 1 - shift] if "computed" in kind else [2, 1, 0]
+    second = shift if "computed" in kind else int("listed" not in kind)
+    rows = [2, second, 1 - second]
     return rows if transform_of(kind) == "shard_map" else rows[:2]
+
+
+def position_of(option, shift):
+    """Which one member a block takes out of a stack."""
+    return shift if option == 1 else -1 if option == 0 else 0
+
+
+def is_narrow(views):
+    """Whether a weight is read in float32. The last view that has a dtype decides."""
+    return [kind for kind in views if kind != "stopped"][-1:] == ["narrowed"]
+
+
+def loss_of(kind, option, body):
+    """The program that is minimized, which must read the weight, and its place in `BATCHES`."""
+    index = "all" if kind == "minimize" else "computed member" if option == 1 else "member"
+    return [("get", MINIMIZED[kind], index), *body], 1 if option == 2 else 3
 
 
 def _shift(world, x):
@@ -220,7 +283,7 @@ def _shift(world, x):
 
 
 def _access(kind, world, x, name, index_name):
-    cell = world.cells[world.own if name == "own" else name]
+    cell = world.cells[world.resolved(name)]
     # Outside, as in `jnp`, the read clamps and has no gradient, and a write does nothing.
     if index_name == "outside":
         old = world.constant(cell[-1:].copy())
@@ -228,10 +291,12 @@ def _access(kind, world, x, name, index_name):
         first, second = indices_of(index_name, _shift(world, x))
         index = tuple(axis[first][second] for axis in np.indices(SHAPE))
         old = np.array(cell[index])
-    if kind == "stopped" and name == "param":
-        old = world.constant(old)
-    if kind == "narrowed" and name == "param":
-        old = old + world.constant(old.astype(np.float32) - old)
+    if kind in READS and world.resolved(name) not in ("cell", *STATES):
+        views = (*world.views, kind) if kind in VIEWS else world.views
+        if "stopped" in views:
+            old = world.constant(old)
+        if is_narrow(views):
+            old = old + world.constant(old.astype(np.float32) - old)
     if kind in WRITES and index_name != "outside":
         value = np.cos(x[1]) * ramp(old.shape)
         value = world.constant(value) if name in STATES else value
@@ -253,6 +318,63 @@ def _write_nan(kind, world, x, name):
 def _draw(kind, world, x):
     world.key, fresh = next_key(world.key, 0), next_key(world.key, 1)
     return x + fresh / 2**32
+
+
+def _log(kind, world, x, reduction, whose):
+    owner = world.own if whose == "own" and world.stacks_open else ()
+    world.log[*owner, reduction] += [*x[x > LEAST_LOGGED]] * world.replicas
+    return x
+
+
+def _replicas(kind, world, x, option, body):
+    with world.setting(replicas=MEMBERS):
+        return run(body, world, x)
+
+
+def _view(kind, world, x, option, body):
+    with world.setting(views=(*world.views, kind.split()[1])):
+        return run(body, world, x)
+
+
+def _pure(kind, world, x, option, body):
+    """Runs on the present values, on earlier ones or on scaled ones, and looks at the new ones."""
+    twin = world.aside()
+    if option == 1:
+        twin.cells |= {name: world.earlier.cells[name].copy() for name in SHARED}
+        twin.key = world.earlier.key
+    if option == 2:
+        twin.cells |= {name: np.cos(x[2]) * twin.cells[name] for name in ("param", "cell")}
+    y = run(body, twin, x)
+    return y + np.sin(
+        (sum(twin.cells[name] for name in SHARED) * ramp(SHAPE)).sum() + twin.key / 2**32
+    )
+
+
+def _minimize(kind, world, x, option, body):
+    name, (loss, batch) = world.resolved(MINIMIZED[kind]), loss_of(kind, option, body)
+    rows = ... if kind == "minimize" else indices_of(loss[0][2], _shift(world, x))[0]
+    trained = np.zeros(SHAPE, bool)
+    trained[rows] = True
+
+    def part(scale):
+        weight = world.cells[name].copy()
+        y, again = recorded(loss, world, scale * x, name)
+
+        def loss_at(entries):
+            weight[trained] = entries
+            return again(scale * x, weight) @ DIRECTION
+
+        # A derivative may be taken of this one, and a longer step leaves it less rounding error.
+        return y, finite_differences(loss_at, weight[trained], step=1e-4)
+
+    y, grads = averaged(part, pieces(batch))
+    world.cells[name][trained] -= RATE * grads
+    return y
+
+
+def _one_member(kind, world, x, option, body):
+    shift = _shift(world, x)
+    return world.as_member(members_of(kind, shift)[position_of(option, shift)], body, x)
 
 
 def _plain(kind, world, x, option, body):
@@ -330,12 +452,18 @@ def _map(kind, world, x, option, body):
 
 STATEMENTS = {
     **dict.fromkeys([*READS, *WRITES], _access),
-    **dict.fromkeys([*WRAPPERS, "shard_map of replicas"], _plain),
+    **dict.fromkeys(WRAPPERS, _plain),
     **dict.fromkeys(["scan", "lax.scan", "lax.while", "while on a cell"], _loop),
     **dict.fromkeys([*DERIVATIVES, *UNUSED], _derivative),
     **dict.fromkeys(["microbatch", "microbatch unused"], _microbatch),
     **dict.fromkeys(MAPS, _map),
     **dict.fromkeys(SCANS_OF_MEMBERS, _over_members),
+    **dict.fromkeys(ONE_MEMBER, _one_member),
+    **dict.fromkeys(VIEW_BLOCKS, _view),
+    **dict.fromkeys(MINIMIZED, _minimize),
+    "shard_map of replicas": _replicas,
+    "pure": _pure,
+    "log": _log,
     "write NaN": _write_nan,
     "draw": _draw,
     "lax.cond": _cond,

@@ -3,10 +3,13 @@
 import contextlib
 import copy
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 from jax import lax
 from jax.extend.random import define_prng_impl
 
@@ -26,7 +29,12 @@ WRAPPERS = {
     "jax.checkpoint": jax.checkpoint,
 }
 OPTIONS = {"kept": {"rollback": False}, "total": {"merge": "sum"}, "mean": {"merge": "mean"}}
-VIEWS = {"stopped": {"stop_gradient": True}, "narrowed": {"dtype": jnp.float32}}
+VIEWS = {
+    "stopped": {"stop_gradient": True},
+    "narrowed": {"dtype": jnp.float32},
+    "widened": {"dtype": jnp.float64},
+}
+SGD = optax.sgd(reference.RATE)
 TOY_KEYS = define_prng_impl(
     key_shape=(1,),
     seed=lambda seed: jnp.uint32(seed)[None],
@@ -36,39 +44,94 @@ TOY_KEYS = define_prng_impl(
 )
 
 
+class Member(cx.Module):
+    def __init__(self, value, reductions):
+        self.own = cx.Param(value)
+        self.opt = cx.Optimizer(self.own, SGD)
+        self.metrics = {name: cx.Metric(name) for name in reductions}
+
+
 @functools.cache
-def first_stacks():
-    """The stack of the shared cells, then one for each depth. To copy is quicker than to stack."""
+def first_shared():
+    """The stack of the shared cells. To copy it is quicker than to stack."""
     first, kinds = reference.World().cells, {"param": cx.Param, "cell": cx.Cell}
 
-    def row(name, i):
-        return kinds.get(name, cx.State)(first[name][i], **OPTIONS.get(name, {}))
+    def member(i):
+        row = {
+            n: kinds.get(n, cx.State)(first[n][i], **OPTIONS.get(n, {})) for n in reference.SHARED
+        }
+        return row | {"opt": cx.Optimizer(row["param"], SGD)}
 
-    shared = cx.Stack.of({name: row(name, i) for name in reference.SHARED} for i in range(MEMBERS))
-    return shared, *(
-        cx.Stack.of(cx.Cell(first[level, i]) for i in range(MEMBERS))
-        for level in range(reference.DEPTH)
-    )
+    return cx.Stack.of(map(member, range(MEMBERS)))
+
+
+@functools.cache
+def first_stack(level, reductions):
+    first = reference.World().cells
+    return cx.Stack.of(Member(first[level, i], reductions) for i in range(MEMBERS))
+
+
+def first_model(program):
+    """Only the stacks and metrics that the program can reach, since each cell takes time."""
+    logs = [s for s in reference.statements_of(program) if s[0] == "log"]
+    own = tuple(sorted({reduction for _, reduction, whose in logs if whose == "own"}))
+    stacks = [first_stack(level, own) for level in range(_stack_depth(program))]
+    return first_shared(), stacks, {reduction: cx.Metric(reduction) for _, reduction, _ in logs}
+
+
+def _stack_depth(program):
+    blocks = filter(reference.is_block, program)
+    return max((kind.endswith("stack") + _stack_depth(body) for kind, _, body in blocks), default=0)
+
+
+class Scope(NamedTuple):
+    """What the enclosing blocks hand to a statement."""
+
+    earlier: dict | None = None  # Values for `pure`.
+    views: tuple = ()
+    level: int = 0  # How many stacks are open.
+    member: Member | None = None  # Of the innermost one.
+    whole: cx.Stack | None = None  # That stack, if the member is only a row of its cells.
+
+    def viewed(self, tree):
+        return functools.reduce(view, self.views, tree)
+
+
+def view(tree, kind):
+    return cx.view(tree, **VIEWS[kind])
 
 
 class Runner:
-    def __init__(self, target=None):
+    def __init__(self, model, target=None):
         self.attempt = None if target is None else Attempt(target)
-        self.shared, *self.stacks = copy.deepcopy(first_stacks())
+        self.shared, self.stacks, self.metrics = copy.deepcopy(model)
         self.cells = cx.cells(self.shared)
         self.rng = cx.Rng(jax.random.key(1, impl=TOY_KEYS))
 
     def state(self):
-        rows = [np.asarray(cx.cells(stack)[""]) for stack in self.stacks]
+        rows = [np.asarray(stack.own) for stack in self.stacks]
         own = {(level, i): row for level, whole in enumerate(rows) for i, row in enumerate(whole)}
         return cx.read(self.cells) | own
+
+    def logged(self):
+        """The metrics, under the reference's names: any stack's level and member, and reduction."""
+        found = cx.metrics({"all": self.metrics, "own": self.stacks}) if self.metrics else {}
+        paths = [path.split(".") for path in found]
+        names = [(*map(int, filter(str.isdigit, path)), path[-1]) for path in paths]
+        return dict(zip(names, found.values(), strict=True))
+
+    def before(self, body, scope):
+        """The scope of a block with this body, which is about to run."""
+        if not reference.looks_back(body):
+            return scope
+        return scope._replace(earlier=cx.read(self.cells | {"rng": self.rng}))
 
     def call(self, f, compiled, wrapper, x):
         if self.attempt:
             f = attempting(self.attempt)(f)
         if compiled:
             return wrapper(f)()
-        tree = [self.cells, self.stacks, self.rng, x]
+        tree = [self.cells, self.stacks, self.metrics, self.rng, x]
         values = cx.read(cx.cells(tree))
         traced, shapes = jax.make_jaxpr(cx.pure(f, tree), return_shape=True)(values)
         results = stepping.run(traced, jax.tree.leaves(values))
@@ -76,36 +139,101 @@ class Runner:
         cx.write(tree, new)
         return out
 
-    def run(self, program, members, x, member=None):
-        """`members` are those of the stacks that the enclosing blocks have opened."""
-        members = members if member is None else (*members, member)
+    def run(self, program, scope, x, member=None):
+        if member is not None:
+            scope = scope._replace(level=scope.level + 1, member=member)
         for kind, *details in program:
             if kind == "draw":
-                x = x + jax.random.key_data(self.rng())[0].astype(float) / 2**32
+                x = x + fraction(self.rng())
             elif kind == "write NaN":
                 self.cells[details[0]][-1] = jnp.inf
+            elif kind == "log":
+                owner = scope.member if details[1] == "own" and scope.level else self
+                owner.metrics[details[0]].add(x, mask=x > reference.LEAST_LOGGED)
             elif kind in (*reference.READS, *reference.WRITES):
-                own = members[-1] if members else self.cells["cell"]
-                x = access(kind, *self.target(kind, *details, own, x), details[1], x)
+                x = self.access(kind, *details, scope, x)
             else:
-                f = functools.partial(self.run, details[1], members)
-                stack = None
-                if kind.endswith("stack"):
-                    stack = rows_of(self.stacks[len(members)], kind, x)
-                    kind = kind.partition(" of ")[0]
-                x = self.block(kind, details[0], f, x, stack)
+                x = self.enter(kind, *details, self.before(details[1], scope), x)
         return x
 
-    def target(self, kind, name, index_name, own, x):
+    def access(self, kind, name, index_name, scope, x):
+        cell, index = self.target(kind, name, index_name, scope, x)
+        views = (*scope.views, *{kind} & set(VIEWS)) if isinstance(cell, cx.Param) else ()
+        # Its rounding is within the tolerance, so only the dtype tells of a narrowed read.
+        dtype = np.float32 if reference.is_narrow(views) else np.float64
+        if kind in reference.READS:
+            old = cell[index]
+            assert old.dtype == dtype, f"{name} is read as {old.dtype}."
+            return SINES.get(kind, jnp.sin)(x + (old * weights_for(index_name)).sum())
+        if views:
+            with pytest.raises(TypeError, match=r"through cx\.view"):
+                write(kind, cell, index, index_name, x)
+            if kind == "set" and index is ...:
+                cx.write({"weight": cell}, {"weight": jnp.cos(x[1]) * weights_for(index_name)})
+                return x
+            source = self.target(kind, name, index_name, scope._replace(views=()), x)[0]
+            cell = cx.cells(scope.member)["own"] if name == "own" else source
+        return write(kind, cell, index, index_name, x)
+
+    def target(self, kind, name, index_name, scope, x):
         """The cell that an access goes to, and the index into it."""
-        view = functools.partial(cx.view, **VIEWS[kind]) if kind in VIEWS else lambda tree: tree
+        last_view = functools.partial(view, kind=kind) if kind in VIEWS else lambda tree: tree
         is_computed = "computed" in index_name
         first, second = reference.indices_of(index_name, shift(x) if is_computed else 0)
+        if name == "own":
+            return last_view(scope.member.own if scope.level else self.cells["cell"]), first
+        shared = scope.viewed(self.shared)
         if index_name not in ROW_INDICES:
-            return view(own if name == "own" else self.cells[name]), first
+            return last_view(getattr(shared, name)), first
         # A view of rows, or rows of a view.
-        rows = view(self.shared[first]) if second is ... else view(self.shared)[first]
+        rows = last_view(shared[first]) if second is ... else last_view(shared)[first]
         return getattr(rows, name) if isinstance(rows, cx.Stack) else rows[name], second
+
+    def enter(self, kind, option, body, scope, x):
+        if kind in reference.VIEW_BLOCKS:
+            name = kind.split()[1]
+            member = view(scope.member, name) if scope.level else None
+            return self.run(body, scope._replace(views=(*scope.views, name), member=member), x)
+        if kind in reference.MINIMIZED:
+            return self.minimize(kind, option, body, scope, x)
+        if kind == "pure":
+            return self.pure(option, functools.partial(self.run, body, scope), scope, x)
+        if not kind.endswith("stack"):
+            return self.block(kind, option, functools.partial(self.run, body, scope), x, None)
+        whole = self.stacks[scope.level]
+        stack = rows_of(scope.viewed(whole), kind, x)
+        if kind in reference.ONE_MEMBER:
+            member = stack[reference.position_of(option, shift(x))]
+            return self.run(body, scope._replace(whole=whole), x, member)
+        f = functools.partial(self.run, body, scope._replace(whole=None))
+        return self.block(kind.partition(" of ")[0], option, f, x, stack)
+
+    def minimize(self, kind, option, body, scope, x):
+        program, batch = reference.loss_of(kind, option, body)
+        rows, size = reference.BATCHES[batch]
+        if kind == "minimize":
+            opt = scope.member.opt
+        else:
+            row = reference.indices_of(program[0][2], shift(x))[0]
+            opt = scope.viewed(self.shared)[row]["opt"]
+
+        def loss(rows):
+            y = self.run(program, scope, x * rows.mean())
+            return y @ DIRECTION, y
+
+        return opt.minimize(loss, rows, has_aux=True, microbatch=size)[1]
+
+    def pure(self, option, f, scope, x):
+        # A map refuses to share a stack whose members it writes, so the open ones are left out.
+        member = scope.member if scope.whole is None else scope.whole
+        rest = [member, self.stacks[scope.level :], self.metrics]
+        tree = self.cells | {"rng": self.rng, "rest": rest}
+        values = cx.read(cx.cells(tree)) | (scope.earlier if option == 1 else {})
+        if option == 2:
+            values |= {name: jnp.cos(x[2]) * values[name] for name in ("param", "cell")}
+        y, new = cx.pure(f, tree)(values, x)
+        total = sum(new[name] for name in reference.SHARED)
+        return y + jnp.sin((total * ramp(reference.SHAPE)).sum() + fraction(new["rng"]))
 
     def block(self, kind, option, f, x, stack):
         def step(x, member):
@@ -139,7 +267,13 @@ def shift(x):
     return (x[0] > THRESHOLD).astype(int)
 
 
+def fraction(key):
+    return jax.random.key_data(key)[0].astype(float) / 2**32
+
+
 def rows_of(stack, kind, x):
+    if "listed" in kind:
+        return stack[reference.members_of(kind, 0)]
     if "computed" in kind:
         return stack[reference.members_of(kind, shift(x))]
     return stack[::-1][: len(reference.members_of(kind, 0))] if " rows " in kind else stack
@@ -228,14 +362,13 @@ sine_with_vjp.defvjp(lambda x: (sine_with_vjp(x), x), lambda x, g: (-jnp.sin(x) 
 SINES = {"custom_jvp": sine_with_jvp, "custom_vjp": sine_with_vjp}
 
 
-def access(kind, cell, index, index_name, x):
+def weights_for(index_name):
     first, second = ([0], ...) if index_name == "outside" else reference.indices_of(index_name, 0)
-    weights = ramp(np.zeros(reference.SHAPE)[first][second].shape)
-    if kind in reference.READS:
-        old = cell[index]
-        # Its rounding is within the tolerance, so only the dtype tells of a narrowed read.
-        assert (old.dtype == np.float32) == (kind == "narrowed" and isinstance(cell, cx.Param))
-        return SINES.get(kind, jnp.sin)(x + (old * weights).sum())
+    return ramp(np.zeros(reference.SHAPE)[first][second].shape)
+
+
+def write(kind, cell, index, index_name, x):
+    weights = weights_for(index_name)
     value = jnp.cos(x[1]) * weights
     if kind == "swap":
         return jnp.sin(x + (cell.swap(value, index) * weights).sum())
@@ -250,10 +383,11 @@ def check(outer, program, compiled=True, target=None):
     Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
     With a `target`, its gradients recompute as in a budget, and this returns what they report.
     """
-    first_stacks()  # Outside any mesh.
+    model = first_model(program)  # Outside any mesh.
     with _mesh_for(program):
-        runner, world = Runner(target), reference.World()
-        f, x = functools.partial(runner.run, program, ()), cx.Param(START)
+        runner, world = Runner(model, target), reference.World()
+        f = functools.partial(runner.run, program, runner.before(program, Scope()))
+        x = cx.Param(START)
         if reference.is_refused(program):
             _check_refusal(cx.jit(f))
         elif outer in BATCH_OF:
@@ -298,3 +432,7 @@ def _check_state(runner, world):
     for name, value in runner.state().items():
         _check(value, world.cells[name], name)
     assert jax.random.key_data(runner.rng[...]).tolist() == [world.key]
+    logged, expected = runner.logged(), world.metrics()
+    assert logged.keys() == expected.keys(), f"The metrics are {logged}, not {expected}."
+    for name, value in logged.items():
+        _check(value, expected[name], f"the metric {name}")

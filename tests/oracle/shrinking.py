@@ -1,6 +1,6 @@
 """Cuts a program that fails down to a small one that fails in the same way."""
 
-from oracle.reference import is_block
+from oracle.reference import STATEMENTS, is_block
 
 
 def shrink(case, fails):
@@ -29,8 +29,8 @@ def _replacements(statement):
     if is_block(statement):
         kind, option, body = statement
         yield body
-        if kind.endswith("stack"):
-            yield [(kind.partition(" of ")[0], option, body)]
+        if kind.endswith("stack") and (plain := kind.partition(" of ")[0]) in STATEMENTS:
+            yield [(plain, option, body)]
         if " rows " in kind:
             yield [(kind.partition(" of ")[0] + " of a stack", option, body)]
         if option:

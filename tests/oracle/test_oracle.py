@@ -7,11 +7,12 @@ import os
 import jax
 import jax.numpy as jnp
 import pytest
+from pairs import missing_pairs
 from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT
 
 from cellax.core import refs
 from cellax.program import trace
-from oracle import programs, reference, running, shrinking
+from oracle import features, programs, reference, running, shrinking
 from oracle.programs import Case
 
 SOAK = os.environ.get("CELLAX_SOAK")
@@ -20,8 +21,8 @@ SEED = f"{'soak' if SOAK else 'quick'} on JAX {jax.__version__}"
 SHARE = 200 if SOAK else 50  # The programs of one test.
 
 
-def first_cases(seed, count):
-    cases = programs.cases(seed)
+def first_cases(seed, count, wanted=()):
+    cases = programs.cases(seed, wanted)
     if jax.device_count() < reference.MEMBERS:
         cases = (case for case in cases if not running.needs_a_mesh(case.program))
     return list(itertools.islice(cases, count))
@@ -30,7 +31,7 @@ def first_cases(seed, count):
 @functools.cache
 def all_cases():
     """Each worker draws the same list, so that no two tests share a program."""
-    return first_cases(SEED, COUNT)
+    return first_cases(SEED, COUNT, missing_pairs(features.FEATURES, [], features.CANNOT_MEET))
 
 
 def error_of(case):
@@ -78,6 +79,14 @@ def test_the_programs_differ_and_hold_every_statement():
     kinds = {kind for case in cases for kind, *_ in reference.statements_of(case.program)}
     assert kinds == set(reference.STATEMENTS)
     assert all(case.is_allowed() for case in cases)
+
+
+@pytest.mark.cpu_only("With too few devices, no program holds a shard_map.")
+@pytest.mark.skipif(COUNT < 200, reason="So small a soak cannot hold every pair.")
+def test_every_pair_of_features_meets():
+    nests = {nest for case in all_cases() for nest in features.nests_in(case)}
+    assert missing_pairs(features.FEATURES, nests, features.CANNOT_MEET) == []
+    assert not [pair for pair in features.CANNOT_MEET if any(map(set(pair).issubset, nests))]
 
 
 # Shrunk from programs that once failed.
