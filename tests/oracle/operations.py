@@ -24,6 +24,17 @@ def _slice(x, *, start_indices, limit_indices, strides, **_):
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+def _window(x, starts, sizes):
+    starts = np.clip(starts, 0, np.subtract(x.shape, sizes))
+    return tuple(map(slice, starts, starts + sizes))
+
+
+def _dynamic_update_slice(x, update, *starts, **_):
+    x = x.copy()
+    x[_window(x, starts, update.shape)] = update
+    return x
+
+
 def _dot_general(x, y, *, dimension_numbers, **_):
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     shared = dict(zip([*y_summed, *y_batch], [*x_summed, *x_batch], strict=True))
@@ -94,7 +105,10 @@ ELEMENTWISE = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,  # The cast to an integer result truncates, as JAX does.
+    "max": np.maximum,
+    "min": np.minimum,
     "neg": np.negative,
+    "abs": np.abs,
     "sin": np.sin,
     "cos": np.cos,
     "eq": np.equal,
@@ -114,6 +128,8 @@ ELEMENTWISE = {
 OPERATIONS = {
     **{name: _elementwise(function) for name, function in ELEMENTWISE.items()},
     "reduce_sum": _reduction(np.sum),
+    "reduce_max": _reduction(np.max),
+    "reduce_min": _reduction(np.min),
     "reduce_or": _reduction(np.any),
     "reduce_and": _reduction(np.all),
     "broadcast_in_dim": _broadcast_in_dim,
@@ -123,6 +139,9 @@ OPERATIONS = {
     "transpose": lambda x, *, permutation, **_: np.transpose(x, permutation),
     "rev": lambda x, *, dimensions, **_: np.flip(x, tuple(dimensions)),
     "concatenate": lambda *parts, dimension, **_: np.concatenate(parts, dimension),
+    "stack": lambda *parts, axis, **_: np.stack(parts, axis),
+    "dynamic_slice": lambda x, *starts, slice_sizes, **_: x[_window(x, starts, slice_sizes)],
+    "dynamic_update_slice": _dynamic_update_slice,
     "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
     "dot_general": _dot_general,
     "gather": _gather,

@@ -97,6 +97,10 @@ def _high_level(eqn, operands):
 
 
 RULES = {
+    "optimization_barrier": lambda eqn, operands: operands,
+    "split": lambda eqn, operands: np.split(
+        operands[0], np.cumsum(eqn.params["sizes"])[:-1], eqn.params["axis"]
+    ),
     "jit": _call,
     "remat2": _call,
     "closed_call": _closed_call,
