@@ -39,6 +39,9 @@ MERGED = ("total", "mean", "rng")
 DIFFERENTIABLE = ("param", "cell", "own")
 EVERY_CELL = (*reference.SHARED, "own", "rng", "metric")
 TARGETS = [None, 0, 0, None, 600]  # Bytes for each gradient. With 0 it recomputes all that it can.
+# How many times over a block makes JAX trace its body.
+REPEATS = dict.fromkeys([*reference.DERIVATIVES, "minimize", "lmap"], 2.5) | {"hessian": 5}
+MOST_COST = 100  # The few programs above this would take a quarter of the time.
 TRIES = 1000  # Programs to draw in search of one pair of features.
 
 
@@ -177,9 +180,23 @@ class Case(NamedTuple):
     def digest(self):
         return hashlib.sha256(repr((self.outer, self.program)).encode()).hexdigest()[:16]
 
+    def cost(self):
+        return _cost([(self.outer, reference.BATCH_OF.get(self.outer, 0), self.program)])
+
     def is_allowed(self):
         careless = reference.is_refused(self.program)
         return Place(self.compiled, careless).inside(self.outer).allows(self.program)
+
+
+def _cost(program):
+    """Roughly how many statements JAX traces, which is where a program's time goes."""
+    total = len(program)
+    for kind, option, body in filter(is_block, program):
+        transform = transform_of(kind)
+        is_uneven = (transform, option) in [("microbatch", 1), ("minimize", 2), ("smap", 1)]
+        repeats = REPEATS.get(transform, 1) * (2 if is_uneven else 1)
+        total += repeats * (_cost(body) + (transform in ("minimize", "pure")))
+    return total
 
 
 def cases(seed, wanted=()):
@@ -195,13 +212,18 @@ def cases(seed, wanted=()):
         drawn = _candidates(rng, Place(compiled, refused), TARGETS[number % len(TARGETS)])
         fresh = (case for case in drawn if case.digest() not in seen)
         goal = {pair for pair in wanted if ("shard_map" in pair) == compiled and not refused}
-        for case in itertools.islice(fresh, TRIES if goal else 1):
-            if goal and goal & features.pairs_in(case):
-                break
+        case = _best(fresh, goal) if goal else next(fresh)
         if wanted:
             wanted -= features.pairs_in(case)
         seen.add(case.digest())
         yield case
+
+
+def _best(candidates, goal):
+    """Of the first few that hold a pair of the `goal`, the one that holds most for its cost."""
+    gains = ((len(goal & features.pairs_in(c)), c) for c in itertools.islice(candidates, TRIES))
+    useful = itertools.islice(((gain / c.cost(), c) for gain, c in gains if gain), 3)
+    return max(useful, key=lambda pair: pair[0], default=(0, next(candidates)))[1]
 
 
 def _candidates(rng, place, target):
@@ -209,7 +231,10 @@ def _candidates(rng, place, target):
         outer = _weighted(rng, OUTERMOST)
         nesting = rng.choice([1, 2, 2, 3, reference.DEPTH])
         program = _program(rng, place.inside(outer), nesting)
-        if reference.is_refused(program) == place.careless:
+        if (
+            Case(outer, program).cost() <= MOST_COST
+            and reference.is_refused(program) == place.careless
+        ):
             kinds = {outer, *(transform_of(kind) for kind, *_ in reference.statements_of(program))}
             is_planned = features.BACKWARD & kinds and (outer != "eager" or not place.has_devices)
             yield Case(outer, program, place.has_devices, target if is_planned else None)

@@ -78,6 +78,8 @@ DIRECTION = np.array([0.5, -1.0, 0.25])  # The tangent or cotangent.
 ROWS = np.array([1, 0.5, -1, 0.8])  # Each member of a map, or row of a batch, scales the vector.
 # Rows, and the size of a microbatch. The last is the whole batch.
 BATCHES = [(ROWS[:2], 1), (ROWS[:3], 2), (ROWS, 2), (ROWS[:1], None)]
+# The outermost gradients, with respect to cells, by their place in `BATCHES`.
+BATCH_OF = {"microbatch": 1, "grad": 3}
 
 
 @functools.cache

@@ -17,11 +17,9 @@ import cellax as cx
 from cellax.core.refs import SharedWriteError
 from cellax.memory.attempt import Attempt, attempting
 from oracle import reference, stepping
-from oracle.reference import DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
+from oracle.reference import BATCH_OF, DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
-# The outermost gradients, with respect to cells, by their place in `reference.BATCHES`.
-BATCH_OF = {"microbatch": 1, "grad": 3}
 WRAPPERS = {
     "jit": cx.jit,
     "jax.jit": jax.jit,
