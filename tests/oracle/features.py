@@ -42,6 +42,10 @@ def pairs_in(case):
     return {frozenset(pair) for nest in nests_in(case) for pair in itertools.combinations(nest, 2)}
 
 
+def of_block(kind):
+    return _features_of((kind, 0, [("draw",)]), has_budget=False)
+
+
 def _nests(program, around, has_budget):
     for statement in program:
         nest = around | _features_of(statement, has_budget)

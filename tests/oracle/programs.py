@@ -1,5 +1,6 @@
 """Generates the programs that the contract allows, and a few that it refuses."""
 
+import functools
 import hashlib
 import itertools
 import random
@@ -42,7 +43,7 @@ TARGETS = [None, 0, 0, None, 600]  # Bytes for each gradient. With 0 it recomput
 # How many times over a block makes JAX trace its body.
 REPEATS = dict.fromkeys([*reference.DERIVATIVES, "minimize", "lmap"], 2.5) | {"hessian": 5}
 MOST_COST = 100  # The few programs above this would take a quarter of the time.
-TRIES = 1000  # Programs to draw in search of one pair of features.
+TRIES = 300  # Programs to draw in search of one pair of features.
 
 
 class Place(NamedTuple):
@@ -50,6 +51,7 @@ class Place(NamedTuple):
 
     has_devices: bool = False  # For a `shard_map`, which uses them all.
     careless: bool = False  # It may write anything in a map.
+    favoured: frozenset = frozenset()  # The features whose blocks are drawn more often.
     writable: tuple = EVERY_CELL
     in_member: bool = False
     minds_weights: bool = False  # Inside a view or a `minimize`.
@@ -76,7 +78,7 @@ class Place(NamedTuple):
         )
 
     def transforms(self):
-        return {transform_of(kind) for kind in self.around}
+        return _transforms(self.around)
 
     def derivatives(self):
         return self.transforms() & {*reference.DERIVATIVES, "minimize"}
@@ -167,6 +169,11 @@ class Place(NamedTuple):
         return True
 
 
+@functools.cache
+def _transforms(kinds):
+    return frozenset(map(transform_of, kinds))
+
+
 def is_ours(kind):
     return not kind.startswith(("jax.", "lax.", "while", "lmap", "eager"))
 
@@ -209,13 +216,14 @@ def cases(seed, wanted=()):
     for number in itertools.count():
         # A `shard_map` cannot be stepped through.
         compiled, refused = number % 8 == 0, number % 40 == 39
-        drawn = _candidates(rng, Place(compiled, refused), TARGETS[number % len(TARGETS)])
-        fresh = (case for case in drawn if case.digest() not in seen)
         goal = {pair for pair in wanted if ("shard_map" in pair) == compiled and not refused}
+        favoured = frozenset(rng.choice(sorted(map(sorted, goal))) if goal else ())
+        drawn = _candidates(rng, Place(compiled, refused, favoured), TARGETS[number % len(TARGETS)])
+        fresh = (case for case in drawn if repr(case[:2]) not in seen)
         case = _best(fresh, goal) if goal else next(fresh)
         if wanted:
             wanted -= features.pairs_in(case)
-        seen.add(case.digest())
+        seen.add(repr(case[:2]))
         yield case
 
 
@@ -240,6 +248,16 @@ def _candidates(rng, place, target):
             yield Case(outer, program, place.has_devices, target if is_planned else None)
 
 
+@functools.cache
+def _block_weights(favoured):
+    """Adds half of all weight for each favoured feature, shared among the blocks that have it."""
+    weights, extra = dict(BLOCKS), sum(BLOCKS.values()) / 2
+    for name in sorted(favoured):
+        kinds = [kind for kind in BLOCKS if name in features.of_block(kind)]
+        weights |= {kind: weights[kind] + extra / len(kinds) for kind in kinds}
+    return weights
+
+
 def _weighted(rng, weights):
     return rng.choices(list(weights), list(weights.values()))[0]
 
@@ -256,7 +274,7 @@ def _program(rng, place, nesting):
 
 def _block(rng, place, nesting):
     while True:
-        kind = _weighted(rng, BLOCKS)
+        kind = _weighted(rng, _block_weights(place.favoured))
         option = rng.randrange(3) if transform_of(kind) in WITH_OPTIONS else 0
         if place.allows_block(kind, option):
             break

@@ -208,6 +208,7 @@ def averaged(part, parts):
     return weights @ results, weights @ gradients
 
 
+@functools.cache
 def transform_of(kind):
     """The first word of a block's kind names its transform."""
     return kind.split()[0]
