@@ -10,8 +10,12 @@ import pytest
 from pairs import missing_pairs
 from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT
 
+import cellax as cx
 from cellax.core import refs
 from cellax.program import trace
+from cellax.train.metric import Tally
+from cellax.transforms.autodiff import member_gradient
+from cellax.trees import views
 from oracle import features, programs, reference, running, shrinking
 from oracle.programs import Case
 
@@ -94,7 +98,9 @@ TWO_ALIKE = [("atomic", 0, [("swap", "mean", "member"), ("add", "total", "repeat
 CHECKS_ON_DEVICES = [("shard_map of rows of a stack", 0, TWO_ALIKE)]
 READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
 READS_IN_A_CHECKPOINT = [("jax.grad", 0, [("jax.checkpoint", 0, [("get", "cell", "all")])])]
+WRITES_A_STACK = [("pure", 0, [("scan of a stack", 0, [("set", "own", "all")])])]
 FOUND = {
+    "pure writes a stack on each device": Case("eager", [("shard_map", 0, WRITES_A_STACK)]),
     "a barrier writes nothing": Case("eager", [("vmap", 0, READS_IN_A_CHECKPOINT)]),
     "lmap leaves alone a stack that a map shares": Case("eager", [("vmap", 0, READS_A_STACK)]),
     "lmap leaves alone a stack under jax.grad": Case("jit", [("jax.grad", 0, READS_A_STACK)]),
@@ -142,6 +148,44 @@ def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
     ((kind, *_),) = first_failure()
     blamed = {"reused key": ["draw"], "dropped write": reference.WRITES}
     assert kind in blamed.get(fault, ["draw", *reference.WRITES])
+
+
+def rolled_back(tally, value, reduce, rollback, right=Tally.__init__):
+    right(tally, value, reduce, rollback=True)
+
+
+def on_present_values(fn, tree, right=cx.pure):
+    return lambda values, *args: right(fn, tree)(cx.read(cx.cells(tree)), *args)
+
+
+# What to replace, and the features among which the fault shows.
+FAULTS = {
+    "a refusal undoes a metric": (Tally, "__init__", rolled_back, {"log", "refusal"}),
+    "a view keeps the gradient": (
+        *(views.Viewed, "_from_source", views.Narrowed._from_source),
+        {"view", "minimize"},
+    ),
+    "every member gets the first one's gradient": (
+        *(member_gradient, "_position", lambda param, shape: (0,) * (len(shape) - param.ndim)),
+        {"rows", "minimize"},
+    ),
+    "pure ignores its values": (cx, "pure", on_present_values, {"pure"}),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.long
+def test_the_oracle_catches_a_fault_in_a_feature(fault, monkeypatch):
+    *patch, meeting = FAULTS[fault]
+    cheap = (c for c in first_cases("faults", 3000) if not c.compiled and c.cost() < 15)
+    cases = (case for case in cheap if any(map(meeting.issubset, features.nests_in(case))))
+    with monkeypatch.context() as planted:
+        planted.setattr(*patch)
+        running.first_stack.cache_clear()  # Their metrics must not outlast the fault.
+        case = next((c for c in cases if isinstance(error_of(c), AssertionError)), None)
+        running.first_stack.cache_clear()
+    assert case, "The search did not find the fault."
+    running.check(*case)
 
 
 @pytest.mark.parametrize("rule", reference.RULES)
