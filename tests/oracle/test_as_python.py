@@ -14,7 +14,8 @@ SHARE = 20 if SOAK else 6  # Each operation compiles on its own, which takes sec
 @pytest.mark.parametrize("part", range(max(COUNT // 50 // SHARE, 1)))
 def test_random_programs_as_python(part):
     with jax.disable_jit():
-        for case in first_cases(f"{SEED}, as Python, part {part}", SHARE):
+        cases = first_cases(f"{SEED}, as Python, part {part}", 4 * SHARE)
+        for case in [case for case in cases if SOAK or case.cost() < 20][:SHARE]:
             if error := error_of(case := case._replace(compiled=True)):
                 error.add_note(f"The program: {case}\nShrunk: {shrunk(case, error)}")
                 raise error

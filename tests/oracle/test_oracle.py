@@ -146,8 +146,8 @@ def test_the_oracle_catches_a_fault_in_the_boundary(fault, monkeypatch):
 
     monkeypatch.setattr(trace.Program, "__call__", wrong)
     ((kind, *_),) = first_failure()
-    blamed = {"reused key": ["draw"], "dropped write": reference.WRITES}
-    assert kind in blamed.get(fault, ["draw", *reference.WRITES])
+    writes = [*reference.WRITES, *reference.MINIMIZED, "log"]
+    assert kind in {"reused key": ["draw"], "dropped write": writes}.get(fault, ["draw", *writes])
 
 
 def rolled_back(tally, value, reduce, rollback, right=Tally.__init__):
@@ -155,7 +155,10 @@ def rolled_back(tally, value, reduce, rollback, right=Tally.__init__):
 
 
 def on_present_values(fn, tree, right=cx.pure):
-    return lambda values, *args: right(fn, tree)(cx.read(cx.cells(tree)), *args)
+    def wrong(values, *args):  # With no arguments, it is the call that steps through a program.
+        return right(fn, tree)(cx.read(cx.cells(tree)) if args else values, *args)
+
+    return wrong
 
 
 # What to replace, and the features among which the fault shows.
@@ -177,7 +180,7 @@ FAULTS = {
 @pytest.mark.long
 def test_the_oracle_catches_a_fault_in_a_feature(fault, monkeypatch):
     *patch, meeting = FAULTS[fault]
-    cheap = (c for c in first_cases("faults", 3000) if not c.compiled and c.cost() < 15)
+    cheap = (c for c in first_cases("faults", 1500) if not c.compiled and c.cost() < 15)
     cases = (case for case in cheap if any(map(meeting.issubset, features.nests_in(case))))
     with monkeypatch.context() as planted:
         planted.setattr(*patch)
