@@ -140,9 +140,9 @@ class Place(NamedTuple):
             return False
         if kind == "custom_jvp" and self.order() > 1 and self.transforms() & LOOPS:
             return False  # There the scan of an older JAX drops the rule.
-        is_spread = self.derivatives() and "shard_map" in self.transforms()
+        is_spread = "shard_map" in self.transforms()
         if index == "empty" and is_spread and jax.__version_info__[:2] == (0, 11):
-            return False  # Its compiler crashes on the gradient of an empty read in a `shard_map`.
+            return False  # Its compiler crashes on an empty read in a `shard_map`.
         if kind in reference.READS:
             return True
         if kind == "write NaN":

@@ -180,7 +180,8 @@ FAULTS = {
 @pytest.mark.long
 def test_the_oracle_catches_a_fault_in_a_feature(fault, monkeypatch):
     *patch, meeting = FAULTS[fault]
-    cheap = (c for c in first_cases("faults", 1500) if not c.compiled and c.cost() < 15)
+    drawn = itertools.islice(programs.cases("faults"), 20_000)
+    cheap = (case for case in drawn if not case.compiled and case.cost() < 15)
     cases = (case for case in cheap if any(map(meeting.issubset, features.nests_in(case))))
     with monkeypatch.context() as planted:
         planted.setattr(*patch)
