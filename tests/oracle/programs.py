@@ -239,10 +239,8 @@ def _candidates(rng, place, target):
         outer = _weighted(rng, OUTERMOST)
         nesting = rng.choice([1, 2, 2, 3, reference.DEPTH])
         program = _program(rng, place.inside(outer), nesting)
-        if (
-            Case(outer, program).cost() <= MOST_COST
-            and reference.is_refused(program) == place.careless
-        ):
+        is_affordable = Case(outer, program).cost() <= MOST_COST
+        if is_affordable and reference.is_refused(program) == place.careless:
             kinds = {outer, *(transform_of(kind) for kind, *_ in reference.statements_of(program))}
             is_planned = features.BACKWARD & kinds and (outer != "eager" or not place.has_devices)
             yield Case(outer, program, place.has_devices, target if is_planned else None)
