@@ -99,7 +99,9 @@ CHECKS_ON_DEVICES = [("shard_map of rows of a stack", 0, TWO_ALIKE)]
 READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
 READS_IN_A_CHECKPOINT = [("jax.grad", 0, [("jax.checkpoint", 0, [("get", "cell", "all")])])]
 WRITES_A_STACK = [("pure", 0, [("scan of a stack", 0, [("set", "own", "all")])])]
+LOGS_ON_DEVICES = [("shard_map", 0, [("pure", 0, [("log", "max", "own")])])]
 FOUND = {
+    "pure writes a member on each device": Case("eager", [("scan of a stack", 0, LOGS_ON_DEVICES)]),
     "pure writes a stack on each device": Case("eager", [("shard_map", 0, WRITES_A_STACK)]),
     "a barrier writes nothing": Case("eager", [("vmap", 0, READS_IN_A_CHECKPOINT)]),
     "lmap leaves alone a stack that a map shares": Case("eager", [("vmap", 0, READS_A_STACK)]),
