@@ -11,7 +11,7 @@ from support import normal
 
 import cellax as cx
 
-ROWS, WIDTH, HIDDEN = 256, 8, 64
+ROWS, WIDTH, HIDDEN, WORDS = 256, 8, 64, 4096
 MODELS = ["unrolled", "layers", "jitted", "jax.jit", "checkpointed", "branching", "recurrent"]
 
 
@@ -28,6 +28,7 @@ class StepCase:
     gradients: int
     axes: str | None  # Those of the mesh: "auto", "explicit" or "manual".
     donate: bool
+    large: str | None  # An array that only pieces make smaller: "logits" or "scores".
     share: float  # The budget, as a share of what the step needs with nothing recomputed.
 
 
@@ -50,6 +51,8 @@ def draw_step(seed, **fixed):
     pick("gradients", 1, 1, 2)
     pick("donate", True, True, False)
     pick("share", rng.random())
+    # Only on one device does every row see every other.
+    pick("large", None, None, "logits", "logits" if axes else "scores")
     return StepCase(**fields)
 
 
@@ -61,9 +64,14 @@ class Layer(cx.Module):
         self.norm = cx.nn.BatchNorm(HIDDEN) if case.norm else None
         self.dropout = cx.nn.Dropout(0.25, rng=rng) if case.dropout else None
         self.calls = cx.State(0, merge="sum")
+        self.attention = (
+            cx.nn.MultiheadAttention(WIDTH, 4, rng=rng) if case.large == "scores" else None
+        )
 
     def __call__(self, x):
         self.calls.addupdate(1)
+        if self.attention:
+            x = x + self.attention(x, causal=True).astype(x.dtype) / 4
         hidden = self.up(x)
         if self.norm:
             hidden = self.norm(hidden, train=True)
@@ -89,8 +97,13 @@ class Net(cx.Module):
         else:
             count = 1 if case.model == "recurrent" else case.depth
             self.layers = [Layer(case, rng, heard) for _ in range(count)]
+        self.head = cx.nn.Linear(WIDTH, WORDS, rng=rng) if case.large == "logits" else None
 
     def __call__(self, x):
+        x = self._hidden(x)
+        return jax.nn.logsumexp(self.head(x), -1, keepdims=True) / 8 if self.head else x
+
+    def _hidden(self, x):
         if self.model == "recurrent":
             (layer,) = self.layers
             x, means = cx.scan(lambda x, _: (layer(x), x.mean()), x, length=self.depth)

@@ -16,12 +16,19 @@ from cellax.memory import rewrite
 SOAK_SEEDS = range(1000, 1000 + int(24 * float(os.environ.get("CELLAX_SOAK") or 0)))
 SMALL = {"depth": 4, "gradients": 1, "dropout": False, "norm": False, "view": False}
 SMALL |= {"axes": None, "callback": None, "microbatch": None, "atomic": False, "share": 0.7}
+SMALL |= {"large": None}
 QUICK = [
     {"model": "jitted", "callback": "debug", "norm": True, "atomic": True, "share": 0.8},
     {"model": "layers", "depth": 9, "dropout": True, "view": True, "microbatch": 128},
     {"model": "recurrent", "depth": 11, "gradients": 2, "axes": "auto", "share": 0.01},
     {"model": "branching", "axes": "manual"},
     {"model": "checkpointed", "axes": "explicit"},
+]
+IN_PIECES = [
+    {"model": "jitted", "large": "logits", "atomic": True, "view": True, "dropout": True},
+    {"model": "layers", "large": "scores", "callback": "debug", "microbatch": 128, "depth": 2},
+    {"model": "unrolled", "large": "logits", "axes": "manual"},
+    {"model": "layers", "large": "logits", "axes": "auto"},
 ]
 
 
@@ -60,6 +67,12 @@ def check_step(case):
 @pytest.mark.parametrize("fields", QUICK, ids=lambda fields: fields["model"])
 def test_random_steps(fields):
     assert check_step(draw_step(0, **SMALL | fields)) <= 0.8
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fields", IN_PIECES, ids=lambda fields: fields["model"])
+def test_random_steps_in_pieces(fields):
+    assert check_step(draw_step(0, **SMALL | {"depth": 1, "share": 0.6} | fields)) <= 0.6
 
 
 @pytest.mark.parametrize("seed", SOAK_SEEDS)

@@ -75,7 +75,7 @@ def check_bias(bias: object) -> None:
 
 
 def check_out_sharding(sharding: object) -> None:
-    if not isinstance(sharding, jax.NamedSharding | jax.P | None):
+    if sharding is not None and not isinstance(sharding, jax.NamedSharding | jax.P):
         raise TypeError(
             "out_sharding must be a PartitionSpec such as jax.P('data'), a NamedSharding or None, "
             f"not {reprlib.repr(sharding)}."

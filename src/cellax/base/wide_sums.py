@@ -16,7 +16,7 @@ Copies = dict[int, jax.Array]  # Some arrays of a list in a wider dtype, by thei
 
 
 def is_narrow(dtype: DType) -> bool:
-    return jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return dtype.itemsize < 4 and jax.dtypes.issubdtype(dtype, jnp.floating)
 
 
 def wide_copies(arrays: Arrays, indices: Iterable[int]) -> Copies:

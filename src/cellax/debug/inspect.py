@@ -33,7 +33,7 @@ def inspect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Inspection
     Arguments may be `ShapeDtypeStruct`s. The result has `flops`, `summary()`, `reads`, `writes`
     and `accumulates`, of which the last three are lists of cells, and
     `temp_bytes`, which is XLA's figure for the temporary memory of the compiled call.
-    For a step with `memory=`, `plan` says in words what it recomputes.
+    For a step with `memory=`, `plan` says in words what it recomputes and cuts.
 
     >>> calls, gain = cx.State(0), cx.Param(2.0)
     >>> def scale(x):
@@ -87,7 +87,7 @@ class Inspection:
     @functools.cached_property
     def flops(self) -> int:
         """Of products, convolutions and kernels: two for each multiply-add, in every round."""
-        return count_flops(self._program.jaxpr)
+        return self._fit.flops if self._fit else count_flops(self._program.jaxpr)
 
     def summary(self) -> str:
         """A table with a row for each module: path, class, parameters, bytes and FLOPs."""

@@ -13,10 +13,10 @@ import numpy as np
 
 from cellax.base.numerics import is_key, type_text
 from cellax.diagnose.entries import bad_entries, first_of, is_clean, is_float, nan_entries
-from cellax.diagnose.sites import Site
 from cellax.diagnose.tracking import Blame, Fault, Value, root_cause
 from cellax.program.primitives import Role, lookup
 from cellax.program.rules import Function
+from cellax.trees.sites import Site
 
 Known = dict[Hashable, Fault]  # The faults found so far, so that a recomputed one counts once.
 

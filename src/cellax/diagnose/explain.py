@@ -19,14 +19,15 @@ from cellax.diagnose.entries import bad_entries, is_float
 from cellax.diagnose.explanation import Explanation, of_check, of_fault, of_nothing
 from cellax.diagnose.interpreter import Interpreter
 from cellax.diagnose.replay import Replay, along_names, drawn_from, old_key_annotations
-from cellax.diagnose.sites import Site
 from cellax.diagnose.tracking import Fault, Value, given, root_cause
 from cellax.private_jax import internals
 from cellax.program.annotations import Checked, OldKey
 from cellax.program.primitives import all_equations
 from cellax.program.trace import trace_call
 from cellax.runtime.signature import Parameters
+from cellax.runtime.traces import budgets_bind
 from cellax.trees.naming import paths_in_call
+from cellax.trees.sites import Site
 
 _MASKED = (
     "A where hides it from the result, but not from the gradient, as 0 * NaN is NaN. Mask the "
@@ -61,6 +62,7 @@ def explain_again(
         if internals.jit_is_disabled() or internals.checks_values():
             for setting in jax.disable_jit, jax.debug_nans, jax.debug_infs:
                 settings.enter_context(setting(False))
+        settings.callback(budgets_bind.reset, budgets_bind.set(False))
         run = _Run(replay, fn, args, kwargs)
         with refs.locked(run.program.refs):
             found = run.explanation()

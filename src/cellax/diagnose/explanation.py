@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from cellax.core.cell import Cell
 from cellax.core.protocol import cell_of, describe, stack_depths
 from cellax.diagnose.blaming import text_of
-from cellax.diagnose.sites import Site
 from cellax.diagnose.tracking import Fault
 from cellax.program.annotations import Loop
 from cellax.trees.paths import member_path
+from cellax.trees.sites import Site
 
 _HINTS = {
     "gather": "An index that is out of range gives NaN.",

@@ -13,7 +13,6 @@ from cellax.base.annotate import annotations_of
 from cellax.diagnose.blaming import Known, Operation, padded
 from cellax.diagnose.devices import Devices
 from cellax.diagnose.passes import Passes
-from cellax.diagnose.sites import Site
 from cellax.diagnose.stacking import StackedOutput, row_of
 from cellax.diagnose.tracking import Value, given
 from cellax.private_jax import internals
@@ -21,6 +20,7 @@ from cellax.program.annotations import Checked, OldKey, Tangents
 from cellax.program.evaluate import evaluate
 from cellax.program.primitives import AnyJaxpr, Role, all_equations, inner_programs, lookup, opened
 from cellax.program.rules import Function
+from cellax.trees.sites import Site
 
 ValueList = list[Value]
 _DEBUG_CALLBACKS = ("debug_callback", "debug_print")

@@ -10,8 +10,8 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 
-from cellax.diagnose.sites import Site
 from cellax.diagnose.tracking import Fault, Value
+from cellax.trees.sites import Site
 
 # The derivatives of these read their results. If a loss ends in one, that read is not a real use.
 _DERIVATIVE_READS_RESULT = frozenset(

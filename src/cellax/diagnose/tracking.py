@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cellax.diagnose.entries import bad_entries, first_of, is_clean, nan_entries
-from cellax.diagnose.sites import Site
+from cellax.trees.sites import Site
 
 _serials = itertools.count()
 

@@ -1,6 +1,7 @@
 """One trace of a step under `jit(memory=)`: a target for its gradients, and the plans they take."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class Attempt:
     target: float | None  # The most bytes that each gradient should need. None recomputes nothing.
     may_nest: bool = True  # Whether a scan may run in nested checkpoints, which recompute more.
     plans: dict[Hashable, Any] = field(default_factory=dict)  # A cache that all attempts share.
+    smallest_cut: float = math.inf  # Inflated arrays of so many bytes will be cut into pieces.
     gradients: int = 0  # How many have been traced. Each adds to the next three lists.
     needs: list[list[Estimate]] = field(default_factory=list)  # The plans that it could take.
     chosen: list[Estimate] = field(default_factory=list)  # The plan that it took.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from cellax.base import numerics
+from cellax.memory.pieces.inflation import Inflation
 from cellax.private_jax import internals
 from cellax.program.flops import counted_in
 from cellax.program.primitives import (
@@ -49,12 +50,22 @@ class Footprint:
         active: Iterable[Var],
         wanted: Sequence[Atom],
         carried: Iterable[Var] = (),
+        smallest_cut: float = math.inf,
+        is_body: bool = False,
     ) -> None:
         self.eqns, self.carried, self.active = jaxpr.eqns, set(carried), set(active)
         self.producer = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.operands = [variables(eqn.invars) for eqn in self.eqns]
         self.last_use = {var: i for i, operands in enumerate(self.operands) for var in operands}
         self.size = {var: bytes_of(var) for var in (*self.producer, *self.carried)}
+        inflated = Inflation(
+            [*jaxpr.constvars, *jaxpr.invars], self.eqns if smallest_cut < math.inf else ()
+        )
+        # An array that is cut takes next to no memory, unless it must leave a loop or a branch.
+        self.in_pieces = {var for var in inflated.origins if self.size[var] >= smallest_cut}
+        self.in_pieces -= set(variables(jaxpr.outvars))
+        self.size |= dict.fromkeys(self.in_pieces, 0)
+        self.is_body = is_body
         self.flops = [sum(each.flops for each in counted_in(eqn, _guess)) for eqn in self.eqns]
         self.kernels = frozenset(i for i, eqn in enumerate(self.eqns) if is_kernel(eqn))
         self.differentiated = self._find_differentiated(wanted)
@@ -124,6 +135,11 @@ class Footprint:
             peak = max(peak, saved + max(inner.peak - inner.saved, self.scratch(i)))
         return Need(saved, peak, 0)
 
+    def escaping(self, span: range) -> int:
+        """The bytes of the arrays that could be cut, but would be residuals of a loop or branch."""
+        saved = (var for i in span for var in self.residuals[i]) if self.is_body else ()
+        return sum(map(bytes_of, self.in_pieces.intersection(saved)))
+
     def scratch(self, i: int) -> int:
         """The bytes of the cotangents that go into an equation and come out of it."""
         return 2 * self.bytes(self.eqns[i].outvars) * (i in self.differentiated)
@@ -140,6 +156,10 @@ class Footprint:
                 wanted.update(self.operands[i])
                 cost += self.work(i)
         charged = sum(self._saved_bytes(i, span, saved) for i in span)
+        if self.is_body:
+            charged += sum(
+                bytes_of(v) for v in wanted & self.in_pieces if self.producer[v] not in span
+            )
         return charged + self.bytes(wanted & self.carried), cost
 
     def work(self, i: int) -> float:
@@ -166,8 +186,8 @@ class Footprint:
         """The bytes that would cross a cut before each equation, and after the last."""
         changes = [0] * (len(self.eqns) + 1)
         for var, i in self.producer.items():
-            changes[i + 1] += self.size[var]
-            changes[self.last_use.get(var, i) + 1] -= self.size[var]
+            changes[i + 1] += bytes_of(var)
+            changes[self.last_use.get(var, i) + 1] -= bytes_of(var)
         return list(itertools.accumulate(changes))
 
     def cut(self, width: float, alone: set[int]) -> list[range]:

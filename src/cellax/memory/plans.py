@@ -63,8 +63,10 @@ PlanOrInside = TypeVar("PlanOrInside", Plan, Inside)
 
 
 class Planner:
-    def __init__(self, must_run_once: Callable[[JaxprEqn], bool]) -> None:
-        self.must_run_once = must_run_once
+    def __init__(
+        self, must_run_once: Callable[[JaxprEqn], bool], smallest_cut: float = math.inf
+    ) -> None:
+        self.must_run_once, self.smallest_cut = must_run_once, smallest_cut
 
     def plans(
         self,
@@ -73,9 +75,10 @@ class Planner:
         wanted: Sequence[Atom],
         carried: Iterable[Var] = (),
         runs: int = 1,
+        is_body: bool = False,
     ) -> list[Plan]:
         """From cheapest to smallest. A loop's body saves its residuals `runs` times."""
-        footprint = Footprint(jaxpr, active, wanted, carried)
+        footprint = Footprint(jaxpr, active, wanted, carried, self.smallest_cut, is_body)
         insides = {
             i: self._insides(eqn, footprint)
             for i, eqn in enumerate(jaxpr.eqns)
@@ -109,7 +112,10 @@ class Planner:
         operands, bodies = variables(eqn.invars), lookup(eqn).bodies(eqn)
         if is_scan(eqn):
             return self._of_scan(eqn, bodies[0].jaxpr, active(bodies[0]))
-        each = [self.plans(body.jaxpr, active(body), body.jaxpr.outvars) for body in bodies]
+        each = [
+            self.plans(body.jaxpr, active(body), body.jaxpr.outvars, is_body=True)
+            for body in bodies
+        ]
         insides = []
         for peak in {plan.need.peak for plans in each for plan in plans}:
             chosen = tuple(cheapest_within(plans, peak) for plans in each)
@@ -124,7 +130,7 @@ class Planner:
         carried = body.invars[const_count : const_count + carry_count]
         carry = max(1, sum(map(bytes_of, carried)))
         plans = self.plans(
-            body, [*active, *filter(is_float, carried)], body.outvars, carried, max(1, length)
+            body, [*active, *filter(is_float, carried)], body.outvars, carried, max(1, length), True
         )
         forward = Footprint(body, (), ())
         one_pass = length * sum(map(forward.work, range(len(body.eqns))))
@@ -208,6 +214,8 @@ def _segments(
         return
     # XLA cannot fuse a loop's forward pass into its backward pass, which is another loop.
     no_checkpoint = footprint.plain(span, fused=False) if footprint.carried else plain
+    escaping = footprint.escaping(span)
+    no_checkpoint = Need(no_checkpoint.saved + escaping, no_checkpoint.peak + escaping, 0)
     yield Segment(no_checkpoint, span)
     for kept in [] if stays_outside else _products_to_keep(footprint, span):
         saved, cost = footprint.checkpointed(span, kept)
@@ -220,7 +228,7 @@ def _products_to_keep(footprint: Footprint, span: range) -> list[frozenset[int]]
     density = {
         i: footprint.flops[i] / max(1, footprint.bytes(footprint.eqns[i].outvars))
         for i in span
-        if footprint.is_costly(i)
+        if footprint.is_costly(i) and footprint.in_pieces.isdisjoint(footprint.eqns[i].outvars)
     }
     order = sorted(density, key=density.__getitem__)
     starts = [n for n, i in enumerate(order) if not n or density[i] > density[order[n - 1]]]

@@ -45,8 +45,8 @@ def within_budget(loss: Loss) -> Loss:
             (e.primitive, *(x.aval for x in e.outvars))
             for e in primitives.all_equations(flat.jaxpr)
         ]
-        if (key := (len(attempt.needs), *outline)) not in attempt.plans:
-            planner = Planner(_must_run_once_in(flat, arrays, count))
+        if (key := (len(attempt.needs), attempt.smallest_cut, *outline)) not in attempt.plans:
+            planner = Planner(_must_run_once_in(flat, arrays, count), attempt.smallest_cut)
             wanted = flat.jaxpr.outvars[:count]
             attempt.plans[key] = planner.plans(flat.jaxpr, flat.jaxpr.invars, wanted)
         plans = attempt.plans[key]

@@ -1,6 +1,7 @@
 """`jit(memory=)`: compiles a step under a few plans, and keeps the cheapest that XLA says fits."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -10,12 +11,16 @@ import numpy as np
 from cellax.base import numerics
 from cellax.base.types import Arrays
 from cellax.memory.attempt import Attempt, Estimate, attempting, current_attempt
+from cellax.memory.footprint import bytes_of
 from cellax.memory.loop_search import temporaries
+from cellax.memory.pieces.cutting import CutArray, Cutter
+from cellax.memory.pieces.step import finest_cutter, in_pieces
 from cellax.memory.trial import Trial
+from cellax.memory.wording import cut_arrays, size_text, what_remains
 from cellax.private_jax import internals
 from cellax.program.flops import count_flops
 from cellax.runtime.lowering import Lowering
-from cellax.runtime.traces import CachedTrace, Fit
+from cellax.runtime.traces import CachedTrace, Fit, budgets_bind
 
 _MOST_COMPILES = 5
 _WORTH_A_COMPILE = 0.03  # Another plan must be expected to save this share of the recomputed work.
@@ -26,12 +31,17 @@ _FALLBACKS = (1, 1.15, 1.6)
 # nearest plan that was compiled, since a prediction is worse the further it is from a measurement.
 _ERROR_OF_BUDGET, _ERROR_OF_DISTANCE = 0.02, 0.05
 _REJECTED_SIZE = 1.2  # A plan that the compiler rejects counts as at least so many budgets.
+_PIECES_AT_ONCE = 4  # About so many arrays of a piece's size are in memory within its loop.
+_LARGEST_PIECE = 2**29  # Bytes. A larger one is no quicker.
+_SPARE_WORTH_A_COMPILE = 0.2  # With pieces: the share of the budget that may stay unused.
 
 
 class _Tried(NamedTuple):
     attempt: Attempt
     cached: CachedTrace
     figure: float  # XLA's temporary bytes. Infinite if it finds the step too large for the device.
+    cutter: Cutter | None
+    cut: list[CutArray]
 
 
 _Known = dict[Estimate, _Tried]
@@ -40,6 +50,15 @@ _Known = dict[Estimate, _Tried]
 def _total(estimates: Iterable[Estimate]) -> Estimate:
     """The sum over all the gradients in a step."""
     return Estimate(*map(sum, zip((0, 0), *estimates, strict=True)))
+
+
+def _plan_for(attempt: Attempt, target: float) -> Estimate:
+    return _total(next((p for p in each if p.size <= target), each[-1]) for each in attempt.needs)
+
+
+def _targets(attempt: Attempt) -> dict[Estimate, float]:
+    """The plans that the whole step could take, each with a target that gives it."""
+    return {_plan_for(attempt, size): size for each in attempt.needs for size, _ in each}
 
 
 def placement_key(key: Hashable, arrays: Arrays) -> Hashable:
@@ -70,32 +89,74 @@ class _Search:
 
     def run(self) -> CachedTrace:
         best = plain = self._try(None)
-        if plain.figure > self.budget and plain.attempt.gradients:
-            known = self._recompute(plain)
-            best = known[min(known, key=lambda plan: (known[plan].figure > self.budget, plan.cost))]
+        if plain.figure > self.budget:
+            best = self._save_memory(plain)
         if best.figure > self.budget:
-            raise ValueError(self._does_not_fit())
-        best.cached.fit = Fit(int(best.figure), self._description(best))
+            best = min(self.tried, key=lambda tried: tried.figure)
+            best.cached.refusal = self._does_not_fit(best)
+            if budgets_bind.get() or self._is_outermost():
+                raise ValueError(best.cached.refusal)
+            return best.cached
+        flops = count_flops(best.cached.compiled.jaxpr)
+        best.cached.fit = Fit(int(best.figure), flops, self._description(best))
         return best.cached
 
-    def _recompute(self, plain: _Tried) -> _Known:
+    def _save_memory(self, plain: _Tried) -> _Tried:
+        """Recomputes, and cuts arrays into pieces if that is not enough."""
+        if not plain.attempt.gradients:
+            return self._cut(plain) or plain
+        if best := self._cut(plain, above=self.budget):
+            return best
         # Start with what a checkpoint around each layer would give. Nested checkpoints save little
         # more unless a scan is long, and our estimates are too rough to tell.
         first = self._try(0, may_nest=False)
-        needs = first.attempt.needs
+        best = self._cut(plain) if first.figure > self.budget else None
+        return best or self._recompute(plain, first)
 
-        def plan_for(target: float) -> Estimate:
-            return _total(next((p for p in each if p.size <= target), each[-1]) for each in needs)
-
-        targets = {plan_for(size): size for each in needs for size, _ in each}
-        known = {plan_for(math.inf): plain, _total(first.attempt.chosen): first}
-        for factor in _FALLBACKS:
-            small = max((p for p in targets if p.size <= factor * plan_for(0).size), default=None)
-            if small and small not in known and all(t.figure > self.budget for t in self.tried):
-                known[small] = self._try(targets[small])
+    def _recompute(self, plain: _Tried, first: _Tried) -> _Tried:
+        targets = _targets(first.attempt)
+        known = {_plan_for(first.attempt, math.inf): plain, _total(first.attempt.chosen): first}
+        self._fall_back(first, known, _FALLBACKS)
         while len(self.tried) < _MOST_COMPILES and (plan := self._next_plan(targets, known)):
             known[plan] = self._try(targets[plan])
-        return known
+        return known[min(known, key=lambda plan: (known[plan].figure > self.budget, plan.cost))]
+
+    def _fall_back(self, first: _Tried, known: _Known, factors: Iterable[float]) -> None:
+        targets, least = _targets(first.attempt), _plan_for(first.attempt, 0).size
+        for factor in factors:
+            small = max((plan for plan in targets if plan.size <= factor * least), default=None)
+            if small and small not in known and all(t.figure > self.budget for t in self.tried):
+                known[small] = self._try(targets[small], cutter=first.cutter)
+
+    def _cut(self, plain: _Tried, above: float = 0) -> _Tried | None:
+        """The best plan with pieces, if they cut an array `above` this size on each device."""
+        # Cutting drops custom rules, so it is only for a step that nothing can differentiate.
+        cutter = self._is_outermost() and finest_cutter(plain.cached.program, self.arrays, above)
+        if not cutter:
+            return None
+        first = self._traced(0, False, cutter)
+        if all(bytes_of(each.var) <= above * cutter.devices for each in first.cut):
+            return None
+        first = self._measured(first)
+        self._fall_back(first, {_total(first.attempt.chosen): first}, _FALLBACKS[:2])
+        return self._spend(self.tried[-1], cutter)
+
+    def _spend(self, best: _Tried, cutter: Cutter) -> _Tried:
+        """Spends the rest of the budget on larger pieces and on fewer checkpoints."""
+        reach, enough = 1.0, (1 - _SPARE_WORTH_A_COMPILE) * self.budget
+        target = max((plan.size for plan in best.attempt.chosen), default=0)
+        while len(self.tried) < _MOST_COMPILES and best.figure <= enough:
+            spare = reach * (self.budget - best.figure)
+            share = 1 / 2 if _total(best.attempt.chosen).cost else 1
+            growth = min(share * spare / _PIECES_AT_ONCE, _LARGEST_PIECE - cutter.piece)
+            larger = dataclasses.replace(cutter, piece=cutter.piece + growth)
+            higher = target + cutter.devices * (spare - _PIECES_AT_ONCE * growth)
+            tried = self._try(higher, best.attempt.may_nest, larger)
+            if tried.figure <= self.budget:
+                best, reach, target, cutter = tried, 1.0, higher, larger
+            else:  # Aim a little short of where a straight line between the two meets the budget.
+                reach *= 0.8 * max(0.1, (self.budget - best.figure) / (tried.figure - best.figure))
+        return best
 
     def _next_plan(self, plans: Iterable[Estimate], known: _Known) -> Estimate | None:
         """The untried plan with the largest expected saving, if that is worth a compile."""
@@ -123,15 +184,30 @@ class _Search:
         best = max((plan for plan in plans if plan not in known), key=saving, default=None)
         return best if best and saving(best) > _WORTH_A_COMPILE * so_far.cost else None
 
-    def _try(self, target: float | None, may_nest: bool = True) -> _Tried:
-        with attempting(attempt := Attempt(target, may_nest, self.plans)):
+    def _try(
+        self, target: float | None, may_nest: bool = True, cutter: Cutter | None = None
+    ) -> _Tried:
+        return self._measured(self._traced(target, may_nest, cutter))
+
+    def _traced(self, target: float | None, may_nest: bool, cutter: Cutter | None) -> _Tried:
+        attempt = Attempt(target, may_nest, self.plans, cutter.smallest if cutter else math.inf)
+        with attempting(attempt):
             cached = self.trace()
-        self.tried.append(_Tried(attempt, cached, self._measure(cached)))
+        cut: list[CutArray] = []
+        if cutter:
+            cached.compiled = in_pieces(cached.program, dataclasses.replace(cutter, done=cut))
+        return _Tried(attempt, cached, math.inf, cutter, cut)
+
+    def _measured(self, traced: _Tried) -> _Tried:
+        self.tried.append(traced._replace(figure=self._measure(traced.cached)))
         return self.tried[-1]
+
+    def _is_outermost(self) -> bool:
+        return internals.is_eager() and not any(map(numerics.is_traced, self.arrays))
 
     def _measure(self, cached: CachedTrace) -> float:
         program = cached.program
-        if internals.is_eager() and not any(map(numerics.is_traced, self.arrays)):
+        if self._is_outermost():
             # This is the executable that the step will run, so the compile is not wasted.
             lowering = Lowering(program, cached.jitted, self.arrays)
             return temporaries(lambda: lowering.compile().compiled)
@@ -141,37 +217,22 @@ class _Search:
 
     def _description(self, best: _Tried) -> str:
         plain = self.tried[0]
-        line = f"The step needs {_size_text(best.figure)} of its {_size_text(self.budget)}"
+        line = f"The step needs {size_text(best.figure)} of its {size_text(self.budget)}"
         if best is plain:
             return f"{line}, and recomputes nothing."
-        ours, theirs = (count_flops(tried.cached.program.jaxpr) for tried in (best, plain))
+        ours, theirs = (count_flops(tried.cached.compiled.jaxpr) for tried in (best, plain))
         line += f", for {ours / theirs:.2f}× the FLOPs." if theirs else "."
-        line += f" With nothing recomputed it would need {_size_text(plain.figure)}."
+        line += f" With nothing recomputed it would need {size_text(plain.figure)}."
         notes = collections.Counter(best.attempt.notes).items()
         plans = (f"{f'{n} gradients' if n > 1 else 'A gradient'}: {note}." for note, n in notes)
-        return "\n".join([line, *plans])
+        return "\n".join([line, *plans, *cut_arrays(best.cut)])
 
-    def _does_not_fit(self) -> str:
-        plain, least = self.tried[0], min(tried.figure for tried in self.tried)
+    def _does_not_fit(self, least: _Tried) -> str:
         found = (
-            f"The least that would is memory={least} ({_size_text(least)})."
-            if least < math.inf
+            f"The least that would is memory={least.figure} ({size_text(least.figure)})."
+            if least.figure < math.inf
             else "Under every plan, the compiler finds it too large for the device."
         )
-        remedy = (
-            "For less, pass microbatch= to the gradient, or shard the batch."
-            if plain.attempt.gradients
-            else "It holds no cx.grad, cx.vjp or minimize, and only those can recompute. Use one "
-            "in place of JAX's, or give a map its own budget with smap(memory=)."
-        )
-        name = plain.cached.program.name
-        return f"{name} does not fit in memory={self.budget} bytes. {found} {remedy}"
-
-
-def _size_text(count: float) -> str:
-    if count == math.inf:
-        return "more than the device has"
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if count >= 2**power:
-            return f"{count / 2**power:.4g} {unit}"
-    return f"{count} bytes"
+        program, facts = least.cached.compiled, (least.attempt.gradients > 0, self._is_outermost())
+        advice = " ".join(what_remains(program, self.arrays, least.figure, *facts))
+        return f"{program.name} does not fit in memory={self.budget} bytes. {found} {advice}"

@@ -136,7 +136,8 @@ _ARITHMETIC = """abs add add_any and clamp convert_element_type copy div eq ge g
 _FUNCTIONS = """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex conj
     cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma igamma_grad_a igammac imag lgamma
     log log1p log2 logistic nextafter polygamma real reduce_precision regularized_incomplete_beta
-    rem round sin sinh tan tanh zeta"""
+    rem round sin sinh tan tanh zeta clz mulhi one_minus_square population_count shift_left
+    shift_right_arithmetic shift_right_logical xor eq_to le_to lt_to"""
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 _CALLBACKS = "debug_callback debug_print io_callback pure_callback"
 _KERNELS = """dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper ffi_call

@@ -1,5 +1,6 @@
 """The traces that `jit` keeps, and for how long."""
 
+import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -13,15 +14,20 @@ from cellax.core import refs
 from cellax.private_jax import internals
 from cellax.program.skeleton import Skeleton
 from cellax.program.trace import Program
+from cellax.runtime.compiler_options import options_for
 from cellax.runtime.executable import Executable
 from cellax.runtime.lowering import jit_on_buffers
 from cellax.runtime.run import Pure, run
+
+# `explain` runs one operation at a time, so it can follow a step that fits only in pieces.
+budgets_bind = contextvars.ContextVar("budgets_bind", default=True)
 
 
 class Fit(NamedTuple):
     """What a memory budget chose for a step."""
 
     temp_bytes: int
+    flops: int
     description: str
 
 
@@ -32,8 +38,10 @@ class CachedTrace:
         self, program: Program, donate: bool, compiler_options: Mapping[str, Any] | None
     ) -> None:
         self.program, self._options = program, (donate, compiler_options)
+        self.compiled = program  # What runs outside any trace. A budget may cut it into pieces.
         self.executable: Executable | None = None
         self.fit: Fit | None = None  # What a budget chose.
+        self.refusal: str | None = None  # Why it may run only where budgets do not bind.
         self.forget: Callable[..., object] = lambda: None
         self.is_kept = False
         self._watchers: list[object] = []
@@ -42,6 +50,8 @@ class CachedTrace:
 
     def run(self, arrays: Arrays) -> list[jax.Array]:
         if not refs.is_direct():
+            if self.refusal and budgets_bind.get():
+                raise ValueError(self.refusal)
             return run(self.program.refs, self.program.uses, self._staged, arrays)
         if self.executable is None:
             self.executable = Executable(self.program, self.jitted, arrays)
@@ -49,7 +59,10 @@ class CachedTrace:
 
     @functools.cached_property
     def jitted(self) -> jax.stages.Wrapped:
-        return jit_on_buffers(self.program, *self._options)
+        donate, options = self._options
+        if self.compiled is not self.program:  # Its checkpoints have become plain barriers.
+            options = options_for(self.program.jaxpr, options)
+        return jit_on_buffers(self.compiled, donate, options)
 
     @functools.cached_property
     def _staged(self) -> Pure:

@@ -101,7 +101,8 @@ def jit(
             fails leaves every cell as it was.
         max_traces: A trace past this many raises, and says which argument changed.
         memory: Bytes for XLA's temporaries, or a string such as "2GiB". The gradients in `fn`
-            recompute just enough to fit. `fn` may be traced several times, which counts once.
+            recompute just enough to fit, and beyond that its largest arrays are cut into pieces.
+            `fn` may be traced several times, which counts once.
         compiler_options: XLA's flags for this step. Inside another trace, the outermost rules.
 
     The result also has `lower(*args, **kwargs)`, as JAX's has, and `clear_cache()`.
