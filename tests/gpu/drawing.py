@@ -53,7 +53,7 @@ class Loop(cases.Step):
 
 def draw_step(seed, **fixed):
     """A callback makes the host wait by its nature, so these steps have none."""
-    return steps.draw_step(seed, callback=None, **fixed)
+    return steps.draw_step(seed, callback=None, **({"large": None} if fixed else {}) | fixed)
 
 
 def learner_of(case, rule=lambda *_: P()):

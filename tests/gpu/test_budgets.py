@@ -2,10 +2,14 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
 from budgets.cases import draw
+from support import Bag
 
 import cellax as cx
+from gpu.compiling import CUBLAS, Made, array_on, gpus, on_gpus
 from gpu.drawing import Loop, draw_step, learner_of, mesh_of, seeds
 
 LOOPS = [
@@ -20,6 +24,14 @@ STEPS = [
     SMALL | {"model": "unrolled", "depth": 4, "axes": None, "atomic": False, "share": 0.8},
     SMALL | {"model": "layers", "depth": 9, "axes": "auto", "atomic": True, "share": 0.5},
 ]
+
+
+class Attention(cx.Module):
+    def __init__(self, rng):
+        self.attention = cx.nn.MultiheadAttention(64, 1, rng=rng)
+
+    def __call__(self, x):
+        return x + self.attention(x, causal=True)
 
 
 def temporaries(step, *args):
@@ -62,3 +74,27 @@ def test_a_step_is_within_its_budget(seed, fixed):
         budget = int(case.share * plain)
         used = check_budget(lambda budget: temporaries(learner.step(budget), x), budget, case)
     assert used <= (budget if fixed else plain), case
+
+
+@pytest.mark.parametrize("large", ["logits", "scores"])
+def test_a_step_fits_only_in_pieces(large):
+    """The budget is half of one such array, of a size at which XLA's workspaces do not matter."""
+    tokens, words = (4096, 65536) if large == "logits" else (16384, 64)
+
+    def build():
+        rng = cx.Rng(0)
+        layers = cx.LayerScan(lambda: Attention(rng), 2) if large == "scores" else jnp.sin
+        return Bag(layers=layers, head=cx.nn.Linear(64, words, rng=rng))
+
+    def loss(x):
+        narrow = cx.view(model, dtype="bfloat16")
+        return jax.nn.logsumexp(narrow.head(narrow.layers(x)).astype("float32"), -1).mean()
+
+    with jax.set_mesh(gpus(2)):
+        model, x = cx.lazy(build), array_on(on_gpus(2, "d"), 2, tokens, 64, dtype="bfloat16")
+        step = cx.jit(cx.grad(loss, wrt=model), memory=2**29, compiler_options=CUBLAS)
+        made = Made(step.lower(x).compile(), [])
+        assert "pieces along" in cx.inspect(step, x).plan
+    assert made.temporaries <= 2**29
+    assert set(made.collectives) == {"all-reduce"}
+    assert all("known_trip_count" in line for line in made.lines_of("while"))

@@ -12,7 +12,7 @@ FEATURES = [
     *["grad", "microbatch", "jvp", "vjp", "hessian", "budget"],
     *["jax.jit", "jax.checkpoint", "jax.grad", "jax.vmap", "lax.scan", "lax.cond", "lax.while"],
     *["stack", "rows", "traced rows", "view", "minimize", "pure"],
-    *["write", "draw", "log", "custom rule", "refusal"],
+    *["write", "draw", "log", "custom rule", "pieces", "refusal"],
 ]
 # The kinds, or their first words, that count as another feature. None counts as no feature.
 ALIASES = {
@@ -20,11 +20,11 @@ ALIASES = {
     **dict.fromkeys(reference.VIEWS, "view"),
     **dict.fromkeys(reference.RULES, "custom rule"),
     **{"jacfwd": "jvp", "jacrev": "vjp", "while": "lax.while", "member": "rows"},
-    **dict.fromkeys(["get", "eager", "write NaN"]),
+    **dict.fromkeys(["get", "attend", "eager", "write NaN"]),
 }
 CANNOT_MEET = {
     **dict.fromkeys(
-        itertools.combinations(["write", "draw", "log", "custom rule"], 2),
+        itertools.combinations(["write", "draw", "log", "custom rule", "pieces"], 2),
         "Each is one statement, which holds no other.",
     ),
 }
@@ -65,6 +65,7 @@ def _features_of(statement, has_budget):
         "stack": kind.endswith("stack"),
         "traced rows": "computed" in kind + index or (takes_one and statement[1] == 1),
         "budget": has_budget and word in BACKWARD,
+        "pieces": has_budget and kind == "attend",
         "refusal": kind == "atomic" and statement[-1][-1][0] == "write NaN",
     }
     found = {name for name, is_held in holds.items() if name and is_held}

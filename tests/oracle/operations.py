@@ -111,6 +111,7 @@ ELEMENTWISE = {
     "abs": np.abs,
     "sin": np.sin,
     "cos": np.cos,
+    "exp": np.exp,
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,

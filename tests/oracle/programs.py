@@ -130,6 +130,8 @@ class Place(NamedTuple):
         return True
 
     def allows_access(self, kind, name="rng", index=None):
+        if kind == "attend":
+            return True
         if kind == "log":
             return "metric" in self.writable
         if name == "own" and index in reference.ROW_INDICES:
@@ -242,7 +244,8 @@ def _candidates(rng, place, target):
         is_affordable = Case(outer, program).cost() <= MOST_COST
         if is_affordable and reference.is_refused(program) == place.careless:
             kinds = {outer, *(transform_of(kind) for kind, *_ in reference.statements_of(program))}
-            is_planned = features.BACKWARD & kinds and (outer != "eager" or not place.has_devices)
+            is_planned = {"attend", *features.BACKWARD} & kinds
+            is_planned = is_planned and (outer != "eager" or not place.has_devices)
             yield Case(outer, program, place.has_devices, target if is_planned else None)
 
 
@@ -289,6 +292,8 @@ def _access(rng, place):
     while True:
         kinds = ["draw", "log", "get", *reference.WRITES, *rules, rng.choice(reference.VIEWS)]
         kind = rng.choice(kinds)
+        if rng.random() < 0.1:
+            return ("attend",)
         if kind == "log" and place.allows_access(kind):
             whose = rng.choice(["all", "own", "own"]) if place.in_member else "all"
             return kind, rng.choice(reference.REDUCTIONS), whose

@@ -1,8 +1,8 @@
 """What a random program means: a NumPy interpreter that imports neither cellax nor JAX.
 
 A program is a list of statements, each of which takes a vector of 3 to another. A statement is
-`("draw",)`, `("write NaN", cell)`, `("log", reduction, "own" or "all")`, `(access, cell, index)` or
-`(block, option, program)`.
+`("draw",)`, `("attend",)`, `("write NaN", cell)`, `("log", reduction, "own" or "all")`,
+`(access, cell, index)` or `(block, option, program)`.
 
 The weight "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell", as
 the "own" metrics are to those that "all" share.
@@ -323,6 +323,13 @@ def _draw(kind, world, x):
     return x + fresh / 2**32
 
 
+def attended(x, xp=np):
+    """Attention among 11 numbers. A budget cuts its scores into uneven pieces."""
+    u = xp.concatenate([x, xp.sin(x), xp.cos(x), x[:2] / 2])
+    weights = xp.exp(xp.sin(u[:, None] * u[None]))
+    return x / 2 + ((weights * u[None]).sum(1) / weights.sum(1))[-3:] / 4
+
+
 def _log(kind, world, x, reduction, whose):
     owner = world.own if whose == "own" and world.stacks_open else ()
     world.log[*owner, reduction] += [*x[x > LEAST_LOGGED]] * world.replicas
@@ -469,6 +476,7 @@ STATEMENTS = {
     "log": _log,
     "write NaN": _write_nan,
     "draw": _draw,
+    "attend": lambda kind, world, x: attended(x),
     "lax.cond": _cond,
     "atomic": _atomic,
 }

@@ -11,15 +11,18 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jax.extend.random import define_prng_impl
 
 import cellax as cx
 from cellax.core.refs import SharedWriteError
 from cellax.memory.attempt import Attempt, attempting
+from cellax.memory.pieces.cutting import Cutter
 from oracle import reference, stepping
 from oracle.reference import BATCH_OF, DIRECTION, MEMBERS, ROW_INDICES, THRESHOLD, ramp, scrambled
 
 START = np.array([0.4, -0.7, 0.9])
+SCORES = 11 * 11 * 4  # The bytes of those of `reference.attended`.
 WRAPPERS = {
     "jit": cx.jit,
     "jax.jit": jax.jit,
@@ -100,8 +103,11 @@ def view(tree, kind):
 
 
 class Runner:
-    def __init__(self, model, target=None):
-        self.attempt = None if target is None else Attempt(target)
+    def __init__(self, model, target=None, cuts=False):
+        self.attempt = (
+            None if target is None else Attempt(target, smallest_cut=SCORES if cuts else np.inf)
+        )
+        self.cutter = Cutter(SCORES, piece=SCORES / 3) if self.attempt and cuts else None
         self.shared, self.stacks, self.metrics = copy.deepcopy(model)
         self.cells = cx.cells(self.shared)
         self.rng = cx.Rng(jax.random.key(1, impl=TOY_KEYS))
@@ -127,12 +133,16 @@ class Runner:
     def call(self, f, compiled, wrapper, x):
         if self.attempt:
             f = attempting(self.attempt)(f)
-        if compiled:
+        if compiled and not self.cutter:
             return wrapper(f)()
         tree = [self.cells, self.stacks, self.metrics, self.rng, x]
         values = cx.read(cx.cells(tree))
         traced, shapes = jax.make_jaxpr(cx.pure(f, tree), return_shape=True)(values)
-        results = stepping.run(traced, jax.tree.leaves(values))
+        traced = self.cutter.cut(traced) if self.cutter else traced
+        if compiled:
+            results = jax.jit(jaxpr_as_fun(traced))(*jax.tree.leaves(values))
+        else:
+            results = stepping.run(traced, jax.tree.leaves(values))
         out, new = jax.tree.unflatten(jax.tree.structure(shapes), results)
         cx.write(tree, new)
         return out
@@ -143,6 +153,8 @@ class Runner:
         for kind, *details in program:
             if kind == "draw":
                 x = x + fraction(self.rng())
+            elif kind == "attend":
+                x = reference.attended(x, jnp)
             elif kind == "write NaN":
                 self.cells[details[0]][-1] = jnp.inf
             elif kind == "log":
@@ -379,11 +391,12 @@ def check(outer, program, compiled=True, target=None):
     """Raises unless cellax does what the reference does, or refuses what the contract refuses.
 
     Unless it is `compiled` as a user's would be, it goes through `cx.pure` and is stepped through.
-    With a `target`, its gradients recompute as in a budget, and this returns what they report.
+    With a `target`, its gradients recompute and its scores are cut, as in a budget.
     """
     model = first_model(program)  # Outside any mesh.
     with _mesh_for(program):
-        runner, world = Runner(model, target), reference.World()
+        cuts = ("attend",) in reference.statements_of(program)
+        runner, world = Runner(model, target, cuts), reference.World()
         f = functools.partial(runner.run, program, runner.before(program, Scope()))
         x = cx.Param(START)
         if reference.is_refused(program):
@@ -401,7 +414,7 @@ def check(outer, program, compiled=True, target=None):
             actual = runner.call(lambda: f(x[...]), compiled, WRAPPERS.get(outer, lambda f: f), x)
             _check(actual, reference.run(program, world, START), "the result")
         _check_state(runner, world)
-    return runner.attempt
+    return runner
 
 
 def needs_a_mesh(program):

@@ -119,8 +119,15 @@ def test_programs_that_the_search_has_found(case):
 
 def test_the_programs_with_a_budget_do_recompute():
     cases = [case for case in first_cases("budgets", 100) if case.target == 0 and not case.compiled]
-    notes = [note for case in cases[:4] for note in running.check(*case).notes]
+    cases = [case for case in cases if any("budget" in nest for nest in features.nests_in(case))]
+    notes = [note for case in cases[:4] for note in running.check(*case).attempt.notes]
     assert sum("checkpoint" in note for note in notes) >= 2
+
+
+def test_the_programs_with_a_budget_are_cut_into_pieces():
+    cases = (case for case in first_cases("budgets", 300) if not case.compiled and case.cost() < 15)
+    cases = (case for case in cases if any("pieces" in nest for nest in features.nests_in(case)))
+    assert any(running.check(*case).cutter.done for case in itertools.islice(cases, 3))
 
 
 def first_failure():
