@@ -50,9 +50,10 @@ class Trainer(cx.Module):
         model: Llama,
         rank: int,
         rate: float,
-        microbatch: int,
+        microbatch: int | None,
         seed: int,
         dtype: str = "float32",
+        memory: int | str | None = None,
     ) -> None:
         rng, self.adapted = cx.Rng(seed), ADAPTED if rank else []
         for path in self.adapted:
@@ -63,19 +64,20 @@ class Trainer(cx.Module):
         self.opt = cx.Optimizer(
             self.trained, optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
         )
+        if memory is None:  # The gradients count towards a budget, and may be held twice.
+            memory = 2**30 + 2 * sum(4 * param.size for param in self.trained.values())
+        self.step = cx.jit(cx.atomic(self._step), memory=memory)
+        self.evaluate = cx.jit(self._evaluate, memory=memory)
 
     def loss(self, tokens: jax.Array) -> jax.Array:
         model = cx.view(self.model, dtype=self.dtype)
         logits = cx.vmap(model)(tokens[:, :-1]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    @cx.jit
-    @cx.atomic
-    def step(self, tokens: jax.Array) -> jax.Array:
+    def _step(self, tokens: jax.Array) -> jax.Array:
         return self.opt.minimize(self.loss, tokens, microbatch=self.microbatch)
 
-    @cx.jit
-    def evaluate(self, tokens: jax.Array) -> jax.Array:
+    def _evaluate(self, tokens: jax.Array) -> jax.Array:
         return cx.smap(self.loss, reduce="mean")(tokens[:, None])
 
     def merged(self) -> Llama:
@@ -137,7 +139,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rate", type=float, help="Adam's; 1e-3 with adapters, else 5e-5")
     parser.add_argument("--steps", type=int, default=30, help="optimiser steps")
     parser.add_argument("--batch", type=int, default=4, help="rows in a step")
-    parser.add_argument("--microbatch", type=int, default=2, help="rows in memory at once")
+    parser.add_argument(
+        "--memory", help="for a step, such as 2GiB; else 1 GiB beside its gradients"
+    )
+    parser.add_argument("--microbatch", type=int, help="rows at once; else the whole batch")
     parser.add_argument("--length", type=int, default=128, help="tokens in a row")
     parser.add_argument("--prompt", help="what to continue; else the start of the held-out text")
     parser.add_argument("--seed", type=int, default=0, help="for adapters and batches")
@@ -147,8 +152,8 @@ def parse_arguments() -> argparse.Namespace:
         "--dtype", choices=["float32", "bfloat16"], default="float32", help="to compute in"
     )
     args = parser.parse_args()
-    if min(args.batch, args.microbatch, args.length) < 1 or min(args.rank, args.steps) < 0:
-        parser.error("--batch, --microbatch and --length start at 1, and --rank and --steps at 0")
+    if min(args.batch, args.length) < 1 or min(args.rank, args.steps) < 0:
+        parser.error("--batch and --length start at 1, and --rank and --steps at 0")
     return args
 
 
@@ -161,12 +166,14 @@ def main() -> None:
         folder = model_folder(args.model, COMPANIONS if args.export else ())
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
         rows, held_out = split_rows(tokenizer.encode(text).ids, args.length)
-        model = Llama.from_folder(folder)
+        rate = args.rate or (1e-3 if args.rank else 5e-5)
+        options = args.rank, rate, args.microbatch, args.seed, args.dtype, args.memory
+        trainer = Trainer(Llama.from_folder(folder), *options)
+        # If the step does not fit, this says what would.
+        print(cx.inspect(trainer.step, rows[[0] * args.batch]).plan)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
 
-    rate = args.rate or (1e-3 if args.rank else 5e-5)
-    trainer = Trainer(model, args.rank, rate, args.microbatch, args.seed, args.dtype)
     print(f"Held-out loss before: {trainer.evaluate(held_out):.4f}")
     random = np.random.default_rng(args.seed)
     for _ in (bar := tqdm(range(args.steps), unit="step")):
@@ -184,7 +191,7 @@ def main() -> None:
 
     prompt = tokenizer.encode(args.prompt).ids if args.prompt else held_out[0, :8].tolist()
     tokens = Decoder(trainer.model, len(prompt) + 32).generate(prompt, 32)
-    sample = itertools.takewhile(lambda token: token not in model.config.end_tokens, tokens)
+    sample = itertools.takewhile(lambda token: token not in trainer.model.config.end_tokens, tokens)
     print(f"Sample: {tokenizer.decode([*prompt, *sample])}")
 
 

@@ -203,7 +203,7 @@ class Llama(cx.Module):
     def __init__(self, config: Config, rng: cx.Rng) -> None:
         self.config = config
         self.embed_tokens = cx.nn.Embed(config.vocab_size, config.hidden_size, rng=rng)
-        self.layers = cx.LayerScan(lambda: Layer(config, rng), config.num_hidden_layers, remat=1)
+        self.layers = cx.LayerScan(lambda: Layer(config, rng), config.num_hidden_layers)
         self.norm = cx.nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
     @staticmethod
