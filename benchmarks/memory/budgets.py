@@ -1,5 +1,6 @@
-"""`jit(memory=)`: the FLOPs and the compiles that it takes to fit three models into budgets."""
+"""`jit(memory=)`: the FLOPs and the compiles that it takes to fit models into budgets."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,16 @@ import jax
 
 import cellax as cx
 from benchmarks.common.table import Row
-from benchmarks.memory.models import Transformer, UNet, Wrap, unwrapped
+from benchmarks.common.timing import check_same, race
+from benchmarks.memory.models import (
+    LongAttention,
+    SmallGpt,
+    Transformer,
+    UNet,
+    Wrap,
+    each_checkpointed,
+    unwrapped,
+)
 
 MIB, AMPLE = 2**20, 2**40
 _compiles: list[str] = []
@@ -21,6 +31,7 @@ class Measured(NamedTuple):
     temp_bytes: int
     flops: int
     compiles: int
+    plan: str
 
 
 def measure(model: Any, memory: int, wrap: Wrap = unwrapped) -> Measured:
@@ -28,8 +39,10 @@ def measure(model: Any, memory: int, wrap: Wrap = unwrapped) -> Measured:
     step = cx.jit(cx.grad(lambda batch: model.loss(batch, wrap), wrt=model), memory=memory)
     start = len(_compiles)
     analysis = step.lower(batch).compile().memory_analysis()
-    flops = cx.inspect(step, batch).flops
-    return Measured(lambda: step(batch), analysis.temp_size_in_bytes, flops, len(_compiles) - start)
+    report, count = cx.inspect(step, batch), len(_compiles) - start
+    return Measured(
+        lambda: step(batch), analysis.temp_size_in_bytes, report.flops, count, report.plan
+    )
 
 
 def budgets() -> Iterator[Row]:
@@ -53,4 +66,31 @@ def budgets() -> Iterator[Row]:
         yield Row(f"{name}: most compiles", other, "", base.compiles + extra, base.compiles, most=5)
 
 
-BENCHMARKS = [budgets]
+def same_cut_by_hand(model: Any, ours: Measured) -> Measured:
+    """With `smap`, in as many pieces as the budget has cut the largest array into."""
+    count = int(re.findall(r"In (\d+) pieces", ours.plan)[0])
+    tokens = 8 * 256 if isinstance(model, SmallGpt) else len(model.batch())
+    return measure(type(model)(tokens // count), AMPLE, each_checkpointed)
+
+
+def pieces() -> Iterator[Row]:
+    for name, model, goal in (
+        ("The small GPT", SmallGpt(), 1.05),
+        ("Long attention", LongAttention(), 1.4),
+    ):
+        base, ours = measure(model, AMPLE), measure(model, 64 * MIB)
+        work, theirs = f'{name}, `jit(memory="64MiB")`', same_cut_by_hand(model, ours)
+        yield Row(work, "nothing cut", "B", ours.temp_bytes, base.temp_bytes, most=64 * MIB)
+        flops = [round(each.flops / 1e9, 2) for each in (ours, base)]
+        yield Row(f"{work}: GFLOP", "nothing cut", "", *flops, most_ratio=goal)
+        steps = {"cellax": ours.step, "cut by hand": theirs.step, "nothing cut": base.step}
+        check_same({way: first_gradient(step()) for way, step in steps.items()}, 1e-3)
+        times = race(steps, 1, 7)
+        yield from (times.row(work, "cut by hand", 1.1), times.row(work, "nothing cut"))
+
+
+def first_gradient(gradients: dict[str, jax.Array]) -> jax.Array:
+    return next(iter(gradients.values()))
+
+
+BENCHMARKS = [budgets, pieces]

@@ -1,6 +1,7 @@
 """Draws time against memory: `jit(memory=)` beside checkpoints by hand and JAX's policies.
 
-The budgets are the memory that a checkpoint around each block needs, under each policy.
+The budgets are the memory that a checkpoint around each block needs, under each policy. Two
+models fit theirs only in pieces.
 """
 
 import argparse
@@ -15,8 +16,15 @@ from matplotlib.figure import Figure
 import cellax as cx
 from benchmarks.common.table import setting
 from benchmarks.common.timing import Times, check_same, race_fresh
-from benchmarks.memory.budgets import AMPLE, MIB, Measured, measure
-from benchmarks.memory.models import Transformer, UNet, Wrap
+from benchmarks.memory.budgets import (
+    AMPLE,
+    MIB,
+    Measured,
+    first_gradient,
+    measure,
+    same_cut_by_hand,
+)
+from benchmarks.memory.models import LongAttention, SmallGpt, Transformer, UNet, Wrap
 
 PLAIN, OURS = "Nothing recomputed", "jit(memory=)"
 UNBATCHED = "Each, dots_with_no_batch_dims_saveable"
@@ -25,13 +33,14 @@ POLICIES = {
     "Each, dots_saveable": jax.checkpoint_policies.dots_saveable,
     UNBATCHED: jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
 }
-HALF, TWO_LEVELS = "Every other block", "remat=2"
-MARKERS = dict(zip([PLAIN, *POLICIES, HALF, TWO_LEVELS], "Xs^vDP", strict=True))
+HALF, TWO_LEVELS, CUT = "Every other block", "remat=2", "Cut by hand with smap"
+MARKERS = dict(zip([PLAIN, *POLICIES, HALF, TWO_LEVELS, CUT], "Xs^vDP*", strict=True))
 MODELS = {
     "The transformer": Transformer,
     "The same as a LayerScan": lambda: Transformer(scan={}),
     "The U-Net": UNet,
 }
+IN_PIECES = {"The small GPT": SmallGpt, "Long attention": LongAttention}
 
 
 def checkpoints(policy: Any, every: int = 1) -> Wrap:
@@ -60,7 +69,16 @@ def within(model: Any, budget: int) -> Measured:
         raise
 
 
+def points_in_pieces(model: Any) -> dict[str, Measured]:
+    ours = {f"{OURS} {size} MiB": measure(model, size * MIB) for size in (64, 256)}
+    theirs = {"Each block": measure(model, AMPLE, checkpoints(None))}
+    theirs[CUT] = same_cut_by_hand(model, ours[f"{OURS} 64 MiB"])
+    return {PLAIN: measure(model, AMPLE), **theirs, **ours}
+
+
 def points_of(name: str) -> dict[str, Measured]:
+    if name in IN_PIECES:
+        return points_in_pieces(IN_PIECES[name]())
     model = MODELS[name]()
     theirs = by_hand(name, model)
     budgets = sorted({theirs[way].temp_bytes for way in POLICIES if way in theirs})
@@ -72,7 +90,7 @@ def timed(points: dict[str, Measured], rounds: int) -> Times:
     results = {}
 
     def run(way: str) -> None:
-        results[way] = jax.block_until_ready(points[way].step())["head.bias"]
+        results[way] = first_gradient(jax.block_until_ready(points[way].step()))
 
     times = race_fresh({way: lambda way=way: lambda: run(way) for way in points}, 1, rounds)
     check_same(results, 1e-3)
@@ -103,13 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build"), help="folder for memory.png")
     parser.add_argument("--rounds", type=int, default=3, help="each point shows its best round")
-    options = parser.parse_args()
+    options, names = parser.parse_args(), [*IN_PIECES, *MODELS]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:  # One traces while the other compiles.
-        found = list(pool.map(points_of, MODELS))
+        found = list(pool.map(points_of, names))
     print("| Gradient of | Checkpoints | MiB | Time | FLOPs |\n" + "|---" * 5 + "|")
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    columns = figure.subplots(2, len(MODELS), sharex="col").T
-    for column, name, points in zip(columns, MODELS, found, strict=True):
+    figure = Figure(figsize=(16, 7), layout="constrained")
+    columns = figure.subplots(2, len(names), sharex="col").T
+    for column, name, points in zip(columns, names, found, strict=True):
         draw(column, name, points, timed(points, options.rounds))
     figure.legend(*columns[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(setting(["jax"]), fontsize=9)

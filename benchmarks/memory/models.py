@@ -5,11 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import cellax as cx
 
 Wrap = Callable[[int, Callable[..., jax.Array]], Callable[..., jax.Array]]
 DEPTH, WIDTH, HEADS, VOCABULARY = 12, 128, 4, 256
+by_label = optax.softmax_cross_entropy_with_integer_labels
+
+
+def each_checkpointed(_: int, block: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return cx.checkpoint(block)
 
 
 def unwrapped(_: int, block: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -17,11 +23,11 @@ def unwrapped(_: int, block: Callable[..., jax.Array]) -> Callable[..., jax.Arra
 
 
 class Block(cx.Module):
-    def __init__(self, rng: cx.Rng) -> None:
-        self.norms = [cx.nn.LayerNorm(WIDTH), cx.nn.LayerNorm(WIDTH)]
-        self.attention = cx.nn.MultiheadAttention(WIDTH, HEADS, rng=rng)
-        self.up = cx.nn.Linear(WIDTH, 4 * WIDTH, rng=rng)
-        self.down = cx.nn.Linear(4 * WIDTH, WIDTH, rng=rng)
+    def __init__(self, rng: cx.Rng, width: int = WIDTH) -> None:
+        self.norms = [cx.nn.LayerNorm(width), cx.nn.LayerNorm(width)]
+        self.attention = cx.nn.MultiheadAttention(width, HEADS, rng=rng)
+        self.up = cx.nn.Linear(width, 4 * width, rng=rng)
+        self.down = cx.nn.Linear(4 * width, width, rng=rng)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x + self.attention(self.norms[0](x), causal=True)
@@ -50,6 +56,51 @@ class Transformer(cx.Module):
             x = wrap(i, block)(x)
         scores = jax.nn.log_softmax(self.head(x))
         return -jnp.take_along_axis(scores, tokens[:, 1:, None], -1).mean()
+
+
+class SmallGpt(cx.Module):
+    """Most of its memory goes into the logits. With `rows`, it cuts those by hand."""
+
+    def __init__(self, rows: int | None = None) -> None:
+        rng, self.rows = cx.Rng(0), rows
+        self.embed, self.head = cx.nn.Embed(32000, 64, rng=rng), cx.nn.Linear(64, 32000, rng=rng)
+        self.blocks = [Block(rng, 64) for _ in range(4)]
+
+    @staticmethod
+    def batch() -> jax.Array:
+        return jax.random.randint(jax.random.key(0), (8, 257), 0, 32000)
+
+    def loss(self, tokens: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
+        x, labels = self.embed(tokens[:, :-1]), tokens[:, 1:]
+        for i, block in enumerate(self.blocks):
+            x = wrap(i, block)(x)
+        if not self.rows:
+            return by_label(self.head(x), labels).mean()
+        options: dict[str, Any] = {"batch_size": self.rows, "reduce": "mean", "remat": True}
+        mean = cx.smap(lambda x, label: by_label(self.head(x), label), **options)
+        return mean(x.reshape(-1, 64), labels.ravel())
+
+
+class LongAttention(cx.Module):
+    """Most of its memory goes into the scores. With `rows`, it cuts those by hand."""
+
+    def __init__(self, rows: int | None = None) -> None:
+        self.attention, self.rows = cx.nn.MultiheadAttention(64, HEADS, rng=cx.Rng(0)), rows
+
+    @staticmethod
+    def batch() -> jax.Array:
+        return jax.random.normal(jax.random.key(0), (4096, 64))
+
+    def loss(self, x: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
+        if not self.rows:
+            return jnp.mean(wrap(0, lambda x: self.attention(x, causal=True))(x) ** 2)
+        times = jnp.arange(len(x))
+
+        def attend(queries: jax.Array, at: jax.Array) -> jax.Array:
+            return self.attention(queries, x, mask=times <= at[:, None])
+
+        blocks = x.reshape(-1, self.rows, 64), times.reshape(-1, self.rows)
+        return jnp.mean(cx.smap(attend, remat=True)(*blocks) ** 2)
 
 
 class Convolutions(cx.Module):
