@@ -177,9 +177,9 @@ def test_every_elementwise_function_has_a_rule():
 
 def test_a_piece_that_counts_rows_past_the_end_is_found(monkeypatch):
     monkeypatch.setattr(
-        loop.Pieces,
+        loop.Partition,
         "positions",
-        lambda self, *args, real=loop.Pieces.positions: (
+        lambda self, *args, real=loop.Partition.positions: (
             real(self, *args)[0],
             real(self, *args)[1] | True,
         ),

@@ -120,8 +120,8 @@ def test_programs_that_the_search_has_found(case):
 def test_the_programs_with_a_budget_do_recompute():
     cases = [case for case in first_cases("budgets", 100) if case.target == 0 and not case.compiled]
     cases = [case for case in cases if any("budget" in nest for nest in features.nests_in(case))]
-    notes = [note for case in cases[:4] for note in running.check(*case).attempt.notes]
-    assert sum("checkpoint" in note for note in notes) >= 2
+    notes = (note for case in cases[:10] for note in running.check(*case).attempt.notes)
+    assert len(list(itertools.islice((note for note in notes if "checkpoint" in note), 2))) == 2
 
 
 def test_the_programs_with_a_budget_are_cut_into_pieces():

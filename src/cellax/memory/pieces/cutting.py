@@ -14,7 +14,7 @@ from cellax.memory.footprint import bytes_of, equations_in, variables
 from cellax.memory.pieces.axes import Cut, is_indexed, shape_of
 from cellax.memory.pieces.flatten import flatten, pruned
 from cellax.memory.pieces.inflation import RATIO, Inflation, entries
-from cellax.memory.pieces.loop import Pieces, run_loop
+from cellax.memory.pieces.loop import Partition, run_loop
 from cellax.memory.pieces.nested import with_bodies_run_by
 from cellax.memory.pieces.regions import Graph, Inserted, Operation, Region
 from cellax.program.evaluate import Environment, bind
@@ -35,7 +35,7 @@ class CutArray(NamedTuple):
 class _Choice(NamedTuple):
     cost: tuple[float, ...]
     region: Region
-    pieces: Pieces
+    pieces: Partition
 
 
 @dataclasses.dataclass
@@ -102,7 +102,7 @@ class Cutter:
         mesh = var.aval.sharding.mesh
         return max(1, self.devices // math.prod(mesh.shape[axis] for axis in mesh.manual_axes))
 
-    def _pieces(self, region: Region, count: int) -> Pieces | None:
+    def _pieces(self, region: Region, count: int) -> Partition | None:
         """About `count` pieces, with an equal number of rows for each device that shares them."""
         found = [
             (atom, cut, eqn)
@@ -128,7 +128,7 @@ class Cutter:
         most = max(1, -(-units // max(count, 2)))
         even = next(rows for rows in range(most, 0, -1) if units % rows == 0)
         rows = even if shards or 2 * even > most else most
-        return Pieces(-(-units // rows), rows * unit, first) if units > 1 else None
+        return Partition(-(-units // rows), rows * unit, first) if units > 1 else None
 
     def _apply(self, outer: Site | None, choice: _Choice) -> Graph:
         _, region, pieces = choice

@@ -27,7 +27,7 @@ _COMBINE |= {"and": lax.bitwise_and, "or": lax.bitwise_or}
 _OUT_OF_RANGE = 2**30
 
 
-class Pieces(NamedTuple):
+class Partition(NamedTuple):
     """`number` pieces of `rows` rows, from row `first` on. They may reach past an array's end."""
 
     number: int
@@ -92,7 +92,7 @@ class Pieces(NamedTuple):
         return index.ravel(), ((row >= 0) & (row < cut.length)).ravel()
 
 
-def run_loop(loop: PieceLoop, pieces: Pieces, inputs: Values) -> Values:
+def run_loop(loop: PieceLoop, pieces: Partition, inputs: Values) -> Values:
     """The whole results of the loop's sinks."""
     results = [(sink, *pair) for sink in loop.sinks for pair in _results(sink, loop.eqns[sink])]
 
@@ -141,7 +141,7 @@ def _results(eqn: JaxprEqn, cuts: Cuts) -> list[tuple[Any, Cut | None]]:
 
 
 def _run_on_pieces(
-    eqn: JaxprEqn, cuts: Cuts, operands: list[Any], pieces: Pieces, i: jax.Array
+    eqn: JaxprEqn, cuts: Cuts, operands: list[Any], pieces: Partition, i: jax.Array
 ) -> Values:
     name, params, cut = eqn.primitive.name, dict(eqn.params), cuts[-1]
     wholes = [shape_of(x) for x in (*eqn.invars, *eqn.outvars)]
