@@ -31,6 +31,8 @@ _FALLBACKS = (1, 1.15, 1.6)
 # nearest plan that was compiled, since a prediction is worse the further it is from a measurement.
 _ERROR_OF_BUDGET, _ERROR_OF_DISTANCE = 0.02, 0.05
 _REJECTED_SIZE = 1.2  # A plan that the compiler rejects counts as at least so many budgets.
+_WORTH_CUTTING = 1 / 8  # The largest array that is cut must have this share of all that remains.
+_NEAR_MISS = 1.2
 _PIECES_AT_ONCE = 4  # About so many arrays of a piece's size are in memory within its loop.
 _LARGEST_PIECE = 2**29  # Bytes. A larger one is no quicker.
 _SPARE_WORTH_A_COMPILE = 0.2  # With pieces: the share of the budget that may stay unused.
@@ -111,7 +113,9 @@ class _Search:
         # more unless a scan is long, and our estimates are too rough to tell.
         first = self._try(0, may_nest=False)
         best = self._cut(plain) if first.figure > self.budget else None
-        return best or self._recompute(plain, first)
+        # After a near miss, XLA may yet do better with no pieces and other checkpoints.
+        is_near_miss = best and self.budget < best.figure <= _NEAR_MISS * self.budget
+        return best if best and not is_near_miss else self._recompute(plain, first)
 
     def _recompute(self, plain: _Tried, first: _Tried) -> _Tried:
         targets = _targets(first.attempt)
@@ -135,7 +139,8 @@ class _Search:
         if not cutter:
             return None
         first = self._traced(0, False, cutter)
-        if all(bytes_of(each.var) <= above * cutter.devices for each in first.cut):
+        least = max(above * cutter.devices, _WORTH_CUTTING * _total(first.attempt.chosen).size)
+        if all(bytes_of(each.var) <= least for each in first.cut):
             return None
         first = self._measured(first)
         self._fall_back(first, {_total(first.attempt.chosen): first}, _FALLBACKS[:2])
