@@ -170,6 +170,19 @@ ROWS = {
         ("cx.replace(m, 'w', calls)", TypeError, "fn must be a function (old_node)…not a State"),
         ("cx.replace(m, 'w', lambda w: w, tied='no')", WARNS, "tied takes True or False"),
     ],
+    "modules": [("cx.modules(Scale)", WARNS, "tree, the class Scale")],
+    "capture": [
+        ("cx.capture(m)", TypeError, "needs a pattern"),
+        ("cx.capture(x, '*')", TypeError, "takes a function"),
+        ("cx.capture(m, ['a', 'b'])", TypeError, "pattern must be a string…not the list"),
+        ("cx.capture(m, '*', reduce='mean')", TypeError, "reduce must be a function (value)"),
+        ("cx.capture(m, '*', gradients='no')", WARNS, "gradients takes True or False"),
+    ],
+    "patch": [
+        ("cx.patch(m, 'w')", TypeError, "patches must be a dict…not 'w'"),
+        ("cx.patch(m, {0: f})", TypeError, "pattern must be a string…not 0"),
+        ("cx.patch(m, {'*': x})", TypeError, "patch of '*' must be a function (value)"),
+    ],
     "shard": [
         ("cx.shard(m, jax.P())", TypeError, "rule must be a function (path, cell)"),
         ("cx.shard(m, lambda cell: jax.P())", TypeError, "rule must be…takes (cell)"),

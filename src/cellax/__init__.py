@@ -21,6 +21,7 @@ from cellax.transforms.atomic.verdict import Verdict
 from cellax.transforms.autodiff.checkpoint import checkpoint
 from cellax.transforms.autodiff.grad import grad, value_and_grad
 from cellax.transforms.autodiff.jacobians import hessian, jacfwd, jacrev, jvp, vjp
+from cellax.transforms.capture.capture import capture, patch
 from cellax.transforms.jit.jit import jit
 from cellax.transforms.lazy.lazy import create_sharded, lazy
 from cellax.transforms.loops.layer_scan import LayerScan
@@ -32,6 +33,7 @@ from cellax.transforms.maps.vmap import vmap
 from cellax.transforms.pure import pure
 from cellax.trees.module import Module
 from cellax.trees.paths import cells
+from cellax.trees.patterns import modules
 from cellax.trees.replace import replace
 from cellax.trees.shard import shard
 from cellax.trees.stack.stack import Stack
@@ -56,6 +58,7 @@ __all__ = [
     "apply_if_finite",
     "astype",
     "atomic",
+    "capture",
     "cells",
     "checkpoint",
     "conditionally_mask",
@@ -74,7 +77,9 @@ __all__ = [
     "load",
     "load_metadata",
     "metrics",
+    "modules",
     "nn",
+    "patch",
     "pure",
     "read",
     "replace",

@@ -23,6 +23,7 @@ from cellax.transforms.atomic.atomic import _Atomic
 from cellax.transforms.autodiff.checkpoint import _Checkpoint
 from cellax.transforms.autodiff.grad import _Grad, _ValueAndGrad
 from cellax.transforms.autodiff.jacobians import _Jacobian
+from cellax.transforms.capture.capture import _Capture, _Patch
 from cellax.transforms.jit.jit import _Jit
 from cellax.transforms.maps.lmap import _Lmap
 from cellax.transforms.maps.shard_map import _ShardMap

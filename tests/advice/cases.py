@@ -234,7 +234,9 @@ MAPS = [
     ("cx.vmap(c.addupdate)(x)", "Return the value as an output and combine it outside",
      {"cx.grad(lambda: (c.addupdate(cx.vmap(m.loss)(x).sum()), c[...])[1], wrt=m)()['w']": [7, 7],
       "add = lambda _, a: (c.addupdate(m.loss(a)), None); "
-      "cx.grad(lambda: (cx.scan(add, None, x), c[...])[1], wrt=m)()['w']": [7, 7]}),
+      "cx.grad(lambda: (cx.scan(add, None, x), c[...])[1], wrt=m)()['w']": [7, 7],
+      "cx.grad(lambda: cx.capture(cx.vmap(net), 'mark')(x)[1]['mark'].sum(), wrt=m)()['w']":
+      [7, 7]}),
     ("on_mesh(lambda a: (c.addupdate(a[0]), a)[1])(x)",
      "stops the gradient, so it cannot carry a loss",
      {"losses = on_mesh(lambda a: m.loss(a)[None]); "
@@ -280,6 +282,38 @@ MAPS = [
      {"s = cx.State(0, merge='sum'); "
       "cx.vmap(lambda a: lax.while_loop(lambda y: y < 5, lambda y: (s.addupdate(1), y + 1)[1], a))"
       "(x); s[...]": 3}),
+]
+
+CAPTURE = [
+    ("cx.patch(net, {'mark': jnp.sum})(x)", "Give it the same structure, shapes and",
+     {"cx.patch(net, {'mark': lambda y: jnp.broadcast_to(y.sum(), y.shape)})(x)": [11, 11]}),
+    ("cx.capture(net, 'inner')(x, skip=True)", "pass it through an nn.Identity",
+     {"cx.capture(net, 'mark')(x, skip=True)[1]['mark']": [3, 4]}),
+    ("cx.capture(lambda: Net(m)(net(x)), 'mark')()", "Hold both in one module",
+     {"cx.capture(Net(net), 'inner.mark')(x)[1]['inner.mark']": [3, 8]}),
+    ("cx.capture(cx.grad(net.loss, wrt=m, microbatch=1), 'mark')(x[None].repeat(2, 0))",
+     "Apply it inside",
+     {"loss = lambda x: cx.capture(net, 'mark')(x)[1]['mark'].mean(0).sum(); "
+      "cx.grad(loss, wrt=m, microbatch=1)(x[None].repeat(2, 0))['w']": [3, 4]}),
+    ("both = cx.Stack.of([Net(Scale()), Net(Scale())]); "
+     "cx.jit(cx.capture(Net(both).pick, '**.mark'))(1, x)", "or use a Python index",
+     {"both = cx.Stack.of([Net(Scale()), Net(Scale(x))]); "
+      "cx.jit(lambda i: cx.capture(both[i], 'mark')(x))(1)[1]['mark']": [9, 16],
+      "both = cx.Stack.of([Net(Scale()), Net(Scale(x))]); "
+      "cx.capture(lambda: Net(both).pick(1, x), '**.mark')()[1]['inner.1.mark']": [9, 16]}),
+    ("f = jax.jit(lambda n: n(x)); twins = cx.read(Net([net, Net(Scale())])); "
+     "cx.capture(twins.each, '**.mark')(f)", "Use the live model",
+     {"f = cx.jit(lambda n: n(x)); "
+      "cx.capture(Net([net, Net(Scale(x))]).each, '**.mark')(f)[1]['inner.1.mark']": [9, 16]}),
+    ("cx.capture(cx.grad(net.loss), 'mark', gradients=True, reduce=m)(x)",
+     "Read the cell beforehand, or use it on the result",
+     {"v = w[...]; "
+      "cx.capture(cx.grad(net.loss), 'mark', gradients=True, reduce=v.__mul__)(x)[1]['mark']":
+      [1, 2],
+      "m(cx.capture(cx.grad(net.loss), 'mark', gradients=True)(x)[1]['mark'])": [1, 2]}),
+    ("cx.replace(cx.Stack(Scale, 2), '1.w', lambda _: 0)", "or hold them in a list",
+     {"cx.replace(pair(), '*.w', lambda w: cx.Param(-w[...])).w[...]": [[-1, -2], [-3, -4]],
+      "cx.replace([m, Scale()], '1.w', lambda _: cx.Param(x))[1](x)": [9, 16]}),
 ]
 
 TRAINING = [
@@ -404,7 +438,7 @@ FILES = [
 ]
 # fmt: on
 
-CASES = [*CELLS, *TREES, *STACKS, *TRANSFORMS, *MAPS, *TRAINING, *LAYERS, *FILES]
+CASES = [*CELLS, *TREES, *STACKS, *TRANSFORMS, *MAPS, *CAPTURE, *TRAINING, *LAYERS, *FILES]
 
 # Words of the advice that has no row, by the reason.
 WITHOUT_A_ROW = {

@@ -26,6 +26,23 @@ class Scale(cx.Module):
         return self(x).sum()
 
 
+class Net(cx.Module):
+    def __init__(self, inner):
+        self.inner, self.mark = inner, cx.nn.Identity()
+
+    def __call__(self, x, skip=False):
+        return self.mark(x if skip else self.inner(x))
+
+    def loss(self, x):
+        return self(x).sum()
+
+    def pick(self, i, x):
+        return self.inner[i](x)
+
+    def each(self, f):
+        return [f(member) for member in self.inner]
+
+
 class Closing(Scale):
     def __init__(self):
         super().__init__()
@@ -123,4 +140,4 @@ def names():
     modules = {"contextlib": contextlib, "copy": copy, "lax": jax.lax, "P": jax.P, "nn": cx.nn}
     cells = {"m": m, "w": m.w, "c": cx.Cell(0.0), "s": cx.State(0.0), "rng": cx.Rng(0)}
     x = jnp.asarray(np.float32([3, 4]))
-    return globals() | modules | cells | {"x": x, "sgd": optax.sgd(1.0)}
+    return globals() | modules | cells | {"x": x, "net": Net(m), "sgd": optax.sgd(1.0)}

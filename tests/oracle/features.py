@@ -11,8 +11,8 @@ FEATURES = [
     *["jit", "checkpoint", "scan", "atomic", "vmap", "smap", "lmap", "shard_map"],
     *["grad", "microbatch", "jvp", "vjp", "hessian", "budget"],
     *["jax.jit", "jax.checkpoint", "jax.grad", "jax.vmap", "lax.scan", "lax.cond", "lax.while"],
-    *["stack", "rows", "traced rows", "view", "minimize", "pure"],
-    *["write", "draw", "log", "custom rule", "pieces", "refusal"],
+    *["stack", "rows", "traced rows", "view", "minimize", "pure", "capture", "patch"],
+    *["write", "draw", "log", "custom rule", "pieces", "refusal", "mark"],
 ]
 # The kinds, or their first words, that count as another feature. None counts as no feature.
 ALIASES = {
@@ -24,7 +24,7 @@ ALIASES = {
 }
 CANNOT_MEET = {
     **dict.fromkeys(
-        itertools.combinations(["write", "draw", "log", "custom rule", "pieces"], 2),
+        itertools.combinations(["write", "draw", "log", "custom rule", "pieces", "mark"], 2),
         "Each is one statement, which holds no other.",
     ),
 }
@@ -62,6 +62,7 @@ def _features_of(statement, has_budget):
     takes_one = kind in ("minimize a row", *reference.ONE_MEMBER)
     holds = {
         ALIASES.get(kind, ALIASES.get(word, word)): True,
+        "capture": word == "capture" or kind == "grad captured",
         "stack": kind.endswith("stack"),
         "traced rows": "computed" in kind + index or (takes_one and statement[1] == 1),
         "budget": has_budget and word in BACKWARD,

@@ -26,6 +26,7 @@ BLOCKS = {
     **dict.fromkeys(reference.ONE_MEMBER, 1.5),
     **dict.fromkeys(reference.VIEW_BLOCKS, 2),
     "pure": 6,
+    **dict.fromkeys(reference.WATCHERS, 5),
     "minimize a row": 5,
     "minimize": 15,  # It stands only in a member.
 }
@@ -33,7 +34,16 @@ BLOCKS = {
 WITH_OPTIONS = [
     *["scan", "lax.scan", "lax.while", "while", "lax.cond", "atomic"],
     *["smap", "jvp", "vjp", "microbatch", "member", "pure", "minimize"],
+    *reference.WATCHERS,
 ]
+HIDING = {
+    "lax.cond",
+    "lax.while",
+    "while",
+    "microbatch",
+    "shard_map",
+}  # No capture sees into these.
+LAST_MARK = ("mark", "all")
 LOOPS = {"scan", "lax.scan", "smap", "microbatch", "minimize"}
 VECTORISED = {"vmap", "smap", "jax.vmap"}
 MERGED = ("total", "mean", "rng")
@@ -56,8 +66,11 @@ class Place(NamedTuple):
     in_member: bool = False
     minds_weights: bool = False  # Inside a view or a `minimize`.
     around: tuple = ()  # The kinds of those blocks, from the outermost transform inwards.
+    watchers: frozenset = frozenset()  # The kinds of those around it.
+    is_hidden: bool = False  # From one of those.
+    knows_member: bool = True  # Whether they can tell the number of the innermost member.
 
-    def inside(self, kind):
+    def inside(self, kind, option=0):
         writable, transform = EVERY_CELL if kind == "pure" else self.writable, transform_of(kind)
         if kind in reference.MERGING_MAPS and not self.careless:
             writable = tuple(name for name in writable if name in (*MERGED, "metric"))
@@ -69,7 +82,19 @@ class Place(NamedTuple):
             writable = tuple(
                 name for name in writable if name in (*reference.STATES, "rng", "metric")
             )
+        hides = transform in HIDING or (transform, option) == ("minimize", 2)
+        takes_gradient = transform in (*reference.DERIVATIVES, "minimize")
+        is_traced = (
+            "computed" in kind or transform == "shard_map" or (transform, option) == ("member", 1)
+        )
         return self._replace(
+            watchers=self.watchers | {kind}.intersection(reference.WATCHERS),
+            is_hidden=self.is_hidden
+            or (hides and bool(self.watchers - {"patch"}))
+            or (takes_gradient and "grad captured" in self.watchers),
+            knows_member=not (is_traced and self.watchers)
+            if "stack" in kind
+            else self.knows_member,
             has_devices=self.has_devices and transform != "shard_map",
             writable=() if kind == "jax.vmap" else writable,
             minds_weights=self.minds_weights or transform in ("view", "minimize"),
@@ -101,6 +126,8 @@ class Place(NamedTuple):
         transforms = self.transforms()
         if kind.startswith("shard_map"):
             return self.has_devices
+        if kind in reference.WATCHERS and self.inside(kind).is_hidden:
+            return False
         if transform_of(kind) in reference.DERIVATIVES:
             return kind.endswith("unused") == bool(self.derivatives())
         if kind in reference.MINIMIZED:
@@ -132,6 +159,10 @@ class Place(NamedTuple):
     def allows_access(self, kind, name="rng", index=None):
         if kind == "attend":
             return True
+        if kind == "mark":
+            return (
+                bool(self.watchers) and not self.is_hidden and (name == "all" or self.knows_member)
+            )
         if kind == "log":
             return "metric" in self.writable
         if name == "own" and index in reference.ROW_INDICES:
@@ -164,7 +195,8 @@ class Place(NamedTuple):
                 allowed = self.allows_access(*statement) and (kind != "write NaN" or ends_atomic)
             else:
                 _, option, body = statement
-                allowed = self.allows_block(kind, option) and self.inside(kind).allows(body)
+                allowed = self.allows_block(kind, option) and self.inside(kind, option).allows(body)
+                allowed &= kind not in reference.WATCHERS or body[-1:] == [LAST_MARK]
                 allowed &= option == 2 or not any(inner[0] == "write NaN" for inner in body)
             if not allowed:
                 return False
@@ -276,10 +308,12 @@ def _program(rng, place, nesting):
 def _block(rng, place, nesting):
     while True:
         kind = _weighted(rng, _block_weights(place.favoured))
-        option = rng.randrange(3) if transform_of(kind) in WITH_OPTIONS else 0
+        option = rng.randrange(3) if {kind, transform_of(kind)} & set(WITH_OPTIONS) else 0
         if place.allows_block(kind, option):
             break
-    body = _program(rng, place.inside(kind), nesting - 1)
+    body = _program(rng, place.inside(kind, option), nesting - 1)
+    if kind in reference.WATCHERS:
+        body.append(LAST_MARK)
     floats = [name for name in place.writable if name in ("param", "state", "mean")]
     if kind == "atomic" and option == 2 and floats:
         body.append(("write NaN", rng.choice(floats)))
@@ -292,6 +326,9 @@ def _access(rng, place):
     while True:
         kinds = ["draw", "log", "get", *reference.WRITES, *rules, rng.choice(reference.VIEWS)]
         kind = rng.choice(kinds)
+        mark = "mark", rng.choice(["all", "own", "own"]) if place.in_member else "all"
+        if place.allows_access(*mark) and rng.random() < 0.6:
+            return mark
         if rng.random() < 0.1:
             return ("attend",)
         if kind == "log" and place.allows_access(kind):

@@ -2,7 +2,9 @@
 
 A program is a list of statements, each of which takes a vector of 3 to another. A statement is
 `("draw",)`, `("attend",)`, `("write NaN", cell)`, `("log", reduction, "own" or "all")`,
-`(access, cell, index)` or `(block, option, program)`.
+`("mark", "own" or "all")`, `(access, cell, index)` or `(block, option, program)`.
+
+A mark calls an `Identity`, which the `WATCHERS` around it see. Their bodies end in one.
 
 The weight "own" belongs to the innermost member of a stack. Outside any, it is tied to "cell", as
 the "own" metrics are to those that "all" share.
@@ -15,6 +17,10 @@ import copy
 import functools
 import itertools
 import math
+import zlib
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,6 +50,7 @@ FORWARD = ["jvp", "jacfwd"]
 DERIVATIVES = [*FORWARD, "grad", "jax.grad", "microbatch", "vjp", "jacrev", "hessian"]
 # Differences of differences are rough, so within one derivative only the value of another is used.
 UNUSED = [f"{kind} unused" for kind in DERIVATIVES]
+WATCHERS = ["capture", "patch", "grad captured"]
 INDICES = {
     "all": ...,
     "last": -1,
@@ -107,6 +114,8 @@ class World:
         self.tape, self.replayed = [], None
         self.views, self.replicas = (), 1
         self.log = collections.defaultdict(list)  # The entries of each metric. Forks share it.
+        self.watchers = ()  # The outermost comes first.
+        self.places = ()  # For each statement and loop around here: what it is, and its number.
         self.earlier = self.fork()
 
     def fork(self):
@@ -127,6 +136,10 @@ class World:
         yield
         vars(self).update(outer)
 
+    def at(self, what, number):
+        """`what` is "line", "lmap" or "loop", or over a stack, how many are open inside it."""
+        return self.setting(places=(*self.places, (what, number)))
+
     def as_member(self, number, body, x):
         with self.setting(own=(self.stacks_open, number), stacks_open=self.stacks_open + 1):
             return run(body, self, x)
@@ -143,11 +156,12 @@ class World:
 
 
 def run(program, world, x):
-    for kind, *details in program:
-        if is_block((kind, *details)) and looks_back(details[-1]):
-            with world.setting(earlier=world.fork()):
-                x = STATEMENTS[kind](kind, world, x, *details)
-        else:
+    for number, (kind, *details) in enumerate(program):
+        is_new = is_block((kind, *details)) and looks_back(details[-1])
+        with (
+            world.setting(earlier=world.fork() if is_new else world.earlier),
+            world.at("line", number),
+        ):
             x = STATEMENTS[kind](kind, world, x, *details)
     return x
 
@@ -172,8 +186,11 @@ def recorded(program, world, x, name="param"):
     """Runs the program. Also returns it as a function of its input and of a cell's first value."""
     start, first = world.fork(), len(world.tape)
 
-    def again(x, value=start.cells[name]):
+    def again(x, value=start.cells[name], last_watcher=None):
         twin = start.aside()
+        twin.watchers = tuple(watcher._replace(seen={}) for watcher in twin.watchers)
+        if last_watcher:
+            twin.watchers = (*twin.watchers[:-1], last_watcher)
         twin.cells[name] = value.copy()
         twin.tape, twin.replayed = [], world.tape[first:]
         return run(program, twin, x)
@@ -392,16 +409,18 @@ def _plain(kind, world, x, option, body):
 
 
 def _loop(kind, world, x, option, body):
-    for _ in range(1 + option):
+    for i in range(1 + option):
         if kind == "while on a cell" and np.sin(7 * world.cells["state"].sum()) > 0.6:
             break
-        x = run(body, world, x)
+        with world.at("loop", i):
+            x = run(body, world, x)
     return x
 
 
 def _over_members(kind, world, x, option, body):
-    for number in members_of(kind, _shift(world, x))[:: -1 if option == 1 else 1]:
-        x = world.as_member(number, body, x)
+    for i, number in [*enumerate(members_of(kind, _shift(world, x)))][:: -1 if option == 1 else 1]:
+        with world.at(world.stacks_open + 1, i):
+            x = world.as_member(number, body, x)
     return x
 
 
@@ -441,7 +460,11 @@ def _map(kind, world, x, option, body):
 
     def member(world, i):
         row = ROWS[i] * x
-        return world.as_member(numbers[i], body, row) if "stack" in kind else run(body, world, row)
+        loop = world.stacks_open + 1 if "stack" in kind else "loop"
+        with world.at("lmap" if kind.startswith("lmap") else loop, i):
+            if "stack" in kind:
+                return world.as_member(numbers[i], body, row)
+            return run(body, world, row)
 
     if kind.startswith("lmap"):
         return weights @ np.array([member(world, i) for i in range(len(numbers))])
@@ -460,7 +483,80 @@ def _map(kind, world, x, option, body):
     return weights @ np.array(results)
 
 
+class Watcher(NamedTuple):
+    kind: str
+    option: int  # With 0 it matches every mark, else those of member 1 and the shared one.
+    stacks_open: int
+    depth: int  # How many places lie outside it.
+    seen: dict  # By path, by place in the source, and by the rows of the loops around that.
+    nudges: Mapping = MappingProxyType({})  # What to add to a value, by those three.
+
+
+def patched(option, x, param, xp=np):
+    return xp.cos(x) + x / 2 + (param * ramp(SHAPE)).sum() * (option == 2)
+
+
+def _mark(kind, world, x, whose):
+    for watcher in reversed(world.watchers):
+        is_own = whose == "own" and world.stacks_open > 0
+        is_listed = is_own and world.stacks_open > watcher.stacks_open
+        path = (
+            f"stacks.{world.own[0]}.{world.own[1]}"
+            if is_listed
+            else "member"
+            if is_own
+            else "all.1"
+        )
+        if watcher.option and not path.endswith(".1"):
+            continue
+        # The loop over the mark's own stack is a part of its path.
+        places = [
+            p for p in world.places[watcher.depth :] if not is_own or p[0] != world.stacks_open
+        ]
+        site = tuple(place for place in places if place[0] in ("line", "lmap"))
+        rows = tuple(number for what, number in places if what not in ("line", "lmap"))
+        if watcher.kind == "patch":
+            x = patched(watcher.option, x, world.cells["param"])
+        else:
+            watcher.seen.setdefault(f"{path}.mark", {}).setdefault(site, {})[rows] = x
+            x = x + watcher.nudges.get((f"{path}.mark", site, rows), 0)
+    return x
+
+
+def folded(seen, xp=np):
+    """A number that tells of each path, of their order, and of each value's place and axes."""
+    total = 0
+    for i, (path, calls) in enumerate(seen.items()):
+        for j, value in enumerate(calls if isinstance(calls, list) else [calls]):
+            weight = np.cos(i + 2 * j + value.ndim + zlib.crc32(path.encode()))
+            total += weight * (value * ramp(value.shape)).sum()
+    return xp.sin(total)
+
+
+def _watch(kind, world, x, option, body):
+    watcher = Watcher(kind, option, world.stacks_open, len(world.places), {})
+    with world.setting(watchers=(*world.watchers, watcher)):
+        y, again = recorded(body, world, x)
+
+    def kept(where, value):
+        def loss(nudge):
+            nudged = watcher._replace(seen={}, nudges={where: nudge})
+            return again(x, last_watcher=nudged) @ DIRECTION
+
+        value = finite_differences(loss, np.zeros(3)) if kind == "grad captured" else value
+        return np.sin(value).sum() if option == 2 else value
+
+    def stacked(path, site, by_rows):
+        values = np.array([kept((path, site, rows), by_rows[rows]) for rows in sorted(by_rows)])
+        return values.reshape((*np.add(max(by_rows), 1).astype(int), *values.shape[1:]))
+
+    seen = {p: [stacked(p, *call) for call in calls.items()] for p, calls in watcher.seen.items()}
+    return y + folded(seen)
+
+
 STATEMENTS = {
+    **dict.fromkeys(WATCHERS, _watch),
+    "mark": _mark,
     **dict.fromkeys([*READS, *WRITES], _access),
     **dict.fromkeys(WRAPPERS, _plain),
     **dict.fromkeys(["scan", "lax.scan", "lax.while", "while on a cell"], _loop),

@@ -50,6 +50,17 @@ class Member(cx.Module):
         self.own = cx.Param(value)
         self.opt = cx.Optimizer(self.own, SGD)
         self.metrics = {name: cx.Metric(name) for name in reductions}
+        self.mark = cx.nn.Identity()
+
+
+class Root(cx.Module):
+    """It holds all that a watcher's body may call, so the paths start here."""
+
+    def __init__(self, shared_mark, member, stacks):
+        self.all, self.member, self.stacks = [None, {"mark": shared_mark}], member, stacks
+
+    def run(self, f, x):
+        return f(x)
 
 
 @functools.cache
@@ -111,6 +122,7 @@ class Runner:
         self.shared, self.stacks, self.metrics = copy.deepcopy(model)
         self.cells = cx.cells(self.shared)
         self.rng = cx.Rng(jax.random.key(1, impl=TOY_KEYS))
+        self.mark = cx.nn.Identity()
 
     def state(self):
         rows = [np.asarray(stack.own) for stack in self.stacks]
@@ -157,6 +169,8 @@ class Runner:
                 x = reference.attended(x, jnp)
             elif kind == "write NaN":
                 self.cells[details[0]][-1] = jnp.inf
+            elif kind == "mark":
+                x = (scope.member if details[0] == "own" and scope.level else self).mark(x)
             elif kind == "log":
                 owner = scope.member if details[1] == "own" and scope.level else self
                 owner.metrics[details[0]].add(x, mask=x > reference.LEAST_LOGGED)
@@ -206,6 +220,8 @@ class Runner:
             return self.run(body, scope._replace(views=(*scope.views, name), member=member), x)
         if kind in reference.MINIMIZED:
             return self.minimize(kind, option, body, scope, x)
+        if kind in reference.WATCHERS:
+            return self.watch(kind, option, functools.partial(self.run, body, scope), scope, x)
         if kind == "pure":
             return self.pure(option, functools.partial(self.run, body, scope), scope, x)
         if not kind.endswith("stack"):
@@ -217,6 +233,19 @@ class Runner:
             return self.run(body, scope._replace(whole=whole), x, member)
         f = functools.partial(self.run, body, scope._replace(whole=None))
         return self.block(kind.partition(" of ")[0], option, f, x, stack)
+
+    def watch(self, kind, option, f, scope, x):
+        root = Root(self.mark, scope.member, dict(list(enumerate(self.stacks))[scope.level :]))
+        f, pattern = functools.partial(root.run, f), "**.1.mark" if option else "**.mark"
+        if kind == "patch":
+            param = self.cells["param"]
+            return cx.patch(f, {pattern: lambda y: reference.patched(option, y, param[...], jnp)})(
+                x
+            )
+        reduce = (lambda y: jnp.sin(y).sum()) if option == 2 else None
+        run = f if kind == "capture" else lambda x: derivative("grad", 0, f, x)[0]
+        y, seen = cx.capture(run, pattern, reduce=reduce, gradients=kind != "capture")(x)
+        return y + reference.folded(seen, jnp)
 
     def minimize(self, kind, option, body, scope, x):
         program, batch = reference.loss_of(kind, option, body)

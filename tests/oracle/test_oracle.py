@@ -15,6 +15,7 @@ from cellax.core import refs
 from cellax.program import trace
 from cellax.train.metric import Tally
 from cellax.transforms.autodiff import member_gradient
+from cellax.transforms.capture import nesting, taps
 from cellax.trees import views
 from oracle import features, programs, reference, running, shrinking
 from oracle.programs import Case
@@ -100,7 +101,14 @@ READS_A_STACK = [("lmap of a stack", 0, [("get", "own", "all")])]
 READS_IN_A_CHECKPOINT = [("jax.grad", 0, [("jax.checkpoint", 0, [("get", "cell", "all")])])]
 WRITES_A_STACK = [("pure", 0, [("scan of a stack", 0, [("set", "own", "all")])])]
 LOGS_ON_DEVICES = [("shard_map", 0, [("pure", 0, [("log", "max", "own")])])]
+MARKS_IN_BATCHES = [
+    ("smap", 2, [("smap of rows of a stack", 1, [("mark", "own")])]),
+    ("mark", "all"),
+]
 FOUND = {
+    "a backward checkpoint has its scopes twice": Case(
+        "eager", [("grad captured", 0, MARKS_IN_BATCHES)], compiled=False, target=0
+    ),
     "pure writes a member on each device": Case("eager", [("scan of a stack", 0, LOGS_ON_DEVICES)]),
     "pure writes a stack on each device": Case("eager", [("shard_map", 0, WRITES_A_STACK)]),
     "a barrier writes nothing": Case("eager", [("vmap", 0, READS_IN_A_CHECKPOINT)]),
@@ -170,6 +178,10 @@ def on_present_values(fn, tree, right=cx.pure):
     return wrong
 
 
+def from_the_last_row(level, rounds, right=nesting.Level.start):
+    return level.count - 1 - right(level, rounds) if level.runs_backward else right(level, rounds)
+
+
 # What to replace, and the features among which the fault shows.
 FAULTS = {
     "a refusal undoes a metric": (Tally, "__init__", rolled_back, {"log", "refusal"}),
@@ -180,6 +192,14 @@ FAULTS = {
     "every member gets the first one's gradient": (
         *(member_gradient, "_position", lambda param, shape: (0,) * (len(shape) - param.ndim)),
         {"rows", "minimize"},
+    ),
+    "a capture keeps the rows of a reverse scan in the order of its steps": (
+        *(nesting.Level, "start", from_the_last_row),
+        {"capture", "scan", "stack", "mark"},
+    ),
+    "a patch of one member reaches all": (
+        *(taps.Site, "is_every_row", lambda site, rows: site.skeleton is None),
+        {"patch", "stack", "mark"},
     ),
     "pure ignores its values": (cx, "pure", on_present_values, {"pure"}),
 }

@@ -172,3 +172,76 @@ def test_an_adapter_in_a_tied_module_stays_behind_its_view():
     tree = [(net, net), cx.view((net, net), dtype=jnp.bfloat16)]
     new = cx.replace(tree, "0.0.weight", lambda w: {"base": w}, tied=True)
     assert [each.weight["base"].dtype for each in new[1]] == [jnp.bfloat16] * 2
+
+
+class Wrapped(cx.Module):
+    def __init__(self, base):
+        self.base, self.scale = base, cx.Param(2.0)
+
+    def __call__(self, x):
+        return self.scale[...] * self.base(x)
+
+
+class Two(cx.Module):
+    def __init__(self, rng):
+        self.q, self.v = cx.nn.Linear(2, 2, rng=rng), cx.nn.Linear(2, 2, rng=rng)
+
+    def __call__(self, x):
+        return self.q(x) + self.v(x)
+
+
+def scanned_and_listed():
+    rng = cx.Rng(0)
+    return {"blocks": cx.LayerScan(lambda: Two(rng), 3, remat=1), "listed": [Two(rng), Two(rng)]}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "places"),
+    [
+        ("blocks.*.q", ["blocks.q"]),
+        ("*.*.q", ["blocks.q", "listed.0.q", "listed.1.q"]),
+        ("**.v", ["blocks.v", "listed.0.v", "listed.1.v"]),
+        ("listed.**", ["listed"]),
+        ("listed.*", ["listed.0", "listed.1"]),
+        ("blocks.*.*", ["blocks.q", "blocks.v"]),
+    ],
+)
+def test_a_pattern_is_the_same_as_a_replace_of_each_outermost_match(pattern, places):
+    tree = expected = scanned_and_listed()
+    for place in places:
+        expected = cx.replace(expected, place, Wrapped)
+    cells = cx.cells(cx.replace(tree, pattern, Wrapped))
+    assert list(cells) == list(cx.cells(expected))
+    assert all(cells[p] is cell for p, cell in cx.cells(expected).items() if "scale" not in p)
+
+
+def test_to_replace_every_member_keeps_the_stack_its_options_and_its_cells():
+    tree, x = scanned_and_listed(), jnp.ones(2)
+    blocks = cx.replace(tree, "blocks.*", Wrapped)["blocks"]
+    assert (type(blocks), blocks._options["remat"]) == (cx.LayerScan, 1)
+    assert blocks.base.q.weight is tree["blocks"].q.weight
+    expected = x
+    for block in tree["blocks"]:
+        expected = 2 * block(expected)
+    assert_close(blocks(x), expected)
+
+
+def test_a_tie_that_a_pattern_matches_everywhere_stays_one():
+    layer = cx.nn.Linear(2, 2, rng=cx.Rng(0))
+    first, second = cx.replace([{"q": layer}, {"q": layer}], "*.q", Wrapped)
+    assert first["q"] is second["q"]
+    assert first["q"].base is layer
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        ("blocks.1", "picks a member"),
+        ("**.1.q", "picks a member"),
+        ("blocks.*.k", r"matches nothing.*'blocks\.\*\.[qv]'"),
+        ("*.q", "matches nothing"),
+    ],
+)
+def test_a_pattern_that_cannot_be_replaced_raises(pattern, words):
+    with pytest.raises(ValueError, match=words):
+        cx.replace(scanned_and_listed(), pattern, Wrapped)

@@ -224,9 +224,10 @@ def merge_remedy(ref: jax.Ref) -> str:
     """What to do about a cell that the members of a map share and write."""
     if has_gradient(ref) and is_inexact(ref.dtype):
         return (
-            "Return the value as an output and combine it outside, or use scan to apply the writes "
-            'in order. A State(..., merge="sum") or merge="mean" would combine them too, but it '
-            "stops the gradient, so it cannot carry a loss."
+            "Return the value as an output and combine it outside, or pass it through an "
+            "nn.Identity and collect it with cx.capture, or use scan to apply the writes in order. "
+            'A State(..., merge="sum") or merge="mean" would combine them too, but it stops the '
+            "gradient, so it cannot carry a loss."
         )
     return (
         'Declare how the writes combine, with State(..., merge="mean") or merge="sum", "max" or '

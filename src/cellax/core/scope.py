@@ -34,11 +34,13 @@ class _Current(threading.local):
     # While cells use placeholder refs: the mesh axes along which each may differ.
     varying: VaryingAxes | None = None
     mesh_serial: int = 0  # Cells with a higher serial were made on that mesh.
+    watchers: tuple[Any, ...] = ()  # They see each call of a module. The outermost comes first.
 
 
 current = _Current()
 _cache_key = jax.make_user_context(None)
 _has_mode = jax.make_user_context(False)
+_watchers_key = jax.make_user_context(())
 serials = itertools.count()  # Tells which of two cells is the younger.
 
 
@@ -90,4 +92,11 @@ def on_another_mesh(varying: VaryingAxes = lambda _: (), key: Hashable = None) -
     `key` tells one `varying` from another, so that no cached trace serves for both.
     """
     with _setting(varying=varying, mesh_serial=next(serials)), _cache_key(key):
+        yield
+
+
+@contextlib.contextmanager
+def watched_by(watchers: tuple[Any, ...]) -> Iterator[None]:
+    """Their keys join those of JAX's caches and ours, since a cached trace would bypass them."""
+    with _setting(watchers=watchers), _watchers_key(tuple(w.cache_key() for w in watchers)):
         yield

@@ -91,8 +91,9 @@ def _inlined(program: AnyJaxpr, inputs: Values) -> Values:
 
 def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -> Values:
     jaxpr, values = primitives.opened(program), Environment(program, inputs)
-    # An equation with no results is there for its effect, so it runs after the checkpoint.
-    effects = [x for eqn in jaxpr.eqns if not eqn.outvars for x in variables(eqn.invars)]
+    # An equation that is there only for its effect runs after the checkpoint.
+    after = {eqn for eqn in jaxpr.eqns if not eqn.outvars and must_run_once(eqn)}
+    effects = [x for eqn in after for x in variables(eqn.invars)]
     last_use = last_uses(jaxpr) | dict.fromkeys(effects, len(jaxpr.eqns))
     for segment in plan.segments():
         eqns = [jaxpr.eqns[i] for i in segment.span]
@@ -100,7 +101,7 @@ def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -
         kernels = set(filter(is_kernel, kept))
         hook = functools.partial(_run_equation, segment, kept - kernels)
         if segment.kept is not None:
-            inside = [eqn for eqn in eqns if eqn.outvars]
+            inside = [eqn for eqn in eqns if eqn not in after]
             made = (var for eqn in inside for var in eqn.outvars)
             handed_on = [var for var in made if last_use.get(var, 0) >= segment.span.stop]
             part = functools.partial(_run_part, values, inside, hook, handed_on)
@@ -109,7 +110,7 @@ def _run(program: AnyJaxpr, plan: Plan, inputs: Values, in_loop: bool = False) -
             policy = keep_kernels_too if kernels else KEEP_NAMED
             results = jax.checkpoint(part, policy=policy, prevent_cse=not is_step)()
             values.known.update(zip(handed_on, results, strict=True))
-            eqns = [eqn for eqn in eqns if not eqn.outvars]
+            eqns = [eqn for eqn in eqns if eqn in after]
         values.run(eqns, hook)
     return values.outputs()
 
@@ -146,7 +147,7 @@ def _without_its_annotation(eqn: JaxprEqn) -> tuple[JaxprEqn, Loop]:
     match annotations_of(eqn)[len(annotations_of(bare)) :]:
         case [Rounds(loop, 0, 1, length)] if length == eqn.params["length"]:
             return bare, loop
-    return eqn, Loop("step {} of a scan")
+    return eqn, Loop("step {} of a scan", eqn.params["length"])
 
 
 def _scan_in_blocks(

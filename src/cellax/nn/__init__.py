@@ -3,6 +3,7 @@
 from cellax.nn._attention import MultiheadAttention
 from cellax.nn._conv import Conv, ConvTranspose
 from cellax.nn._dropout import Dropout
+from cellax.nn._identity import Identity
 from cellax.nn._linear import Embed, Linear
 from cellax.nn._norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from cellax.nn._pooling import avg_pool, max_pool
@@ -16,6 +17,7 @@ __all__ = [
     "Embed",
     "GRUCell",
     "GroupNorm",
+    "Identity",
     "LSTMCell",
     "LayerNorm",
     "Linear",

@@ -22,7 +22,7 @@ def unsupported(part: str) -> str:
 
 
 try:
-    from jax._src import callback, config, core, mesh, source_info_util, util
+    from jax._src import callback, config, core, effects, mesh, source_info_util, util
     from jax._src.array import ArrayImpl
     from jax._src.interpreters import ad, batching, pxla
     from jax._src.state import types
@@ -36,6 +36,13 @@ try:
     _mesh_setting: Any = (mesh if hasattr(mesh, "device_context") else config).device_context
     _DERIVATIVES = (ad.JVPTrace, ad.LinearizeTrace)
     _REF_EFFECTS = (types.RefEffect, core.InternalMutableArrayEffect)
+
+    class NoteEffect(effects.Effect):
+        """It keeps an equation in the program through every transform, and does nothing."""
+
+    for _use in "lowerable", "control_flow_allowed", "remat_allowed", "custom_derivatives_allowed":
+        getattr(effects, f"{_use}_effects").add_type(NoteEffect)
+    effects.partial_eval_kept_effects.add_type(NoteEffect)  # Or a checkpoint would drop it.
 except (ImportError, AttributeError) as error:
     raise ImportError(unsupported(f"a private name ({error})")) from error
 
@@ -182,7 +189,7 @@ def has_ref_effects(eqn: JaxprEqn) -> bool:
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
     """Collectives do not count: JAX gives them an effect, but repeating one does no harm."""
-    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    return any(not isinstance(effect, core.NamedAxisEffect | NoteEffect) for effect in eqn.effects)
 
 
 def written_refs(eqn: JaxprEqn) -> set[Var]:
@@ -213,7 +220,8 @@ def unseen_scope(name: str) -> source_info_util.NameStack:
 
 def scopes_of(eqn: JaxprEqn) -> list[tuple[str, bool]]:
     """The names in the equation's name stack, and for each whether it is that of a transform."""
-    stack = eqn.source_info.name_stack.stack
+    # JAX may give the backward pass of a checkpoint the same entries twice.
+    stack = {id(scope): scope for scope in eqn.source_info.name_stack.stack}.values()
     return [(scope.name, isinstance(scope, source_info_util.Transform)) for scope in stack]
 
 

@@ -1,17 +1,21 @@
-"""The annotations that our transforms put on equations, so that `explain` can follow a program.
+"""The annotations that our transforms put on equations, so that a pass can follow a program.
 
 They change neither the compiled program nor its profile.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
+from jax.typing import ArrayLike
 
 from cellax.base.annotate import annotated
 from cellax.base.numerics import is_traced
+from cellax.core import scope
+
+MICROBATCH = "microbatch {}"  # The wording of its loop.
 
 
 class Caller(NamedTuple):
@@ -26,8 +30,11 @@ class Caller(NamedTuple):
 class Loop:
     """Identifies one loop or map. In it, a stack's member has this in place of a row number."""
 
-    def __init__(self, wording: str) -> None:
+    def __init__(self, wording: str, count: int | None = None) -> None:
         self.wording = wording  # Such as "step {} of a scan".
+        self.count = count  # None for a loop in Python.
+        self.watchers = [watcher.key for watcher in scope.current.watchers]  # Those around it.
+        self.row: Callable[[], Any] = lambda: None  # For them: the traced number of the member.
 
 
 class Rounds(NamedTuple):
@@ -47,6 +54,14 @@ class Batch(NamedTuple):
 
     loop: Loop
     size: int
+
+
+class Directions(NamedTuple):
+    """The `vmap` that follows runs over the directions of a Jacobian, and is not the user's."""
+
+
+class Backward:
+    """Identifies the backward pass of one `grad` or `minimize`."""
 
 
 class Tangents(NamedTuple):
@@ -70,6 +85,14 @@ class OldKey(NamedTuple):
 
 def called_from_here() -> contextlib.AbstractContextManager[Any]:
     return annotated(Caller(source_info_util.current().traceback))
+
+
+@contextlib.contextmanager
+def backward_pass(loss_scale: ArrayLike) -> Iterator[None]:
+    with annotated(Backward()):
+        for watcher in scope.current.watchers:
+            watcher.before_backward(loss_scale)
+        yield
 
 
 def annotate_arrays(meaning: object, arrays: Sequence[jax.Array]) -> None:

@@ -116,11 +116,11 @@ class History:
         self.traces = weakref.WeakSet[CachedTrace]()
         self.count = 0
         self.last_summary: dict[str, str] = {}
-        self._planned: dict[Hashable, bool] = {}  # By summary: whether it was ever for a budget.
+        self._planned: dict[Hashable, bool] = {}  # By summary: whether a budget or watcher asked.
         internals.on_clear_caches(self)
 
     def is_repeat(self, summary: dict[str, str], planned: bool) -> bool:
-        """Whether only a memory budget causes this trace, which `max_traces` does not count."""
+        """Whether only a budget or a watcher causes this trace, so `max_traces` ignores it."""
         earlier = self._planned.get(tuple(summary.items()))
         return earlier is not None and (earlier or planned)
 

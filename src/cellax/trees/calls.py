@@ -12,9 +12,10 @@ from jax.extend.core import JaxprEqn
 
 from cellax.base.annotate import ANNOTATED_METHOD, annotated, annotations_of
 from cellax.base.types import Args, Kwargs
+from cellax.core import scope
 from cellax.core.cell import Cell
 from cellax.core.nodes import branches
-from cellax.core.opaque import Composite
+from cellax.core.opaque import Composite, stood_for
 from cellax.private_jax.internals import is_eager
 from cellax.trees.ancestors import Ancestors, ancestors_of
 
@@ -66,13 +67,13 @@ def _path(calls: Sequence[Call], rows: Mapping[object, int] | None) -> list[str]
     for i, caller in enumerate(calls[:-1]):
         if found := caller.find(calls[-1]):
             parts, choices = found
-            indices = iter(() if rows is None else _indices(choices, rows))
+            indices = iter(() if rows is None else member_indices(choices, rows))
             filled = (next(indices, None) if part is None else part for part in parts)
             return [*_path(calls[: i + 1], rows), *(str(x) for x in filled if x is not None)]
     return [calls[-1].cls.__name__] if len(calls) > 1 else []
 
 
-def _indices(choices: list[Any], rows: Mapping[object, int]) -> list[int | None]:
+def member_indices(choices: list[Any], rows: Mapping[object, int]) -> list[int | None]:
     """One index for each stack. `stack[2:][1]` makes two choices, which give the one index 3."""
     indices: list[Any] = []
     for choice in (rows.get(choice, choice) for choice in choices):
@@ -119,10 +120,25 @@ def annotating_calls(method: Callable[..., Any]) -> Callable[..., Any]:
 def call_annotated(method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if is_eager() or not args or not _is_built(module := args[0]):
         return method(*args, **kwargs)
+    run = functools.partial(_annotating, module, method, args, kwargs)
+    for watcher in reversed(scope.current.watchers):
+        run = functools.partial(watcher.around, module, method, run)
+    return run()
+
+
+def running_modules() -> list[Composite]:
+    return [module for module, _ in _running.modules]
+
+
+def call_of(module: Composite) -> Call:
+    return Call(type(module), ancestors_of(module), _modules_in(module))
+
+
+def _annotating(module: Composite, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     outer = _running.modules
     if outer and outer[-1][0] is module:
         return method(*args, **kwargs)
-    call = Call(type(module), ancestors_of(module), _modules_in(module))
+    call = call_of(module)
     _running.modules = (*outer, (module, call))
     try:
         with annotated(call, _name(call, [caller for _, caller in outer])):
@@ -154,7 +170,8 @@ def _modules_in(module: Composite) -> Mapping[object, PathParts]:
             if isinstance(node, Composite):
                 found[ancestors_of(node)[-1][0]] = path
                 path = (*path, None) if node._cx_has_members else path
-            children = reversed(branches(node) or ())
+            inside = stood_for(node)
+            children = reversed(branches(node) or ()) if inside is node else [("", inside)]
             pending.extend(((*path, name) if name else path, child) for name, child in children)
         module._cx_derived.inner_paths = found
     return module._cx_derived.inner_paths

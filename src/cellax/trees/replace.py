@@ -1,7 +1,9 @@
 """`replace`: a copy of a tree with one node changed, sharing every other cell."""
 
-from collections.abc import Callable, Container
-from typing import Any
+import collections
+import functools
+from collections.abc import Callable, Container, Hashable
+from typing import Any, NamedTuple
 
 from cellax.arguments.checks import check_callback, check_flag, check_instance, check_type
 from cellax.base.types import PyTree, T
@@ -14,6 +16,7 @@ from cellax.trees.copying import Copier
 from cellax.trees.left_behind import check_dropped_cells, warn_of_old_settings
 from cellax.trees.module import Module
 from cellax.trees.paths import node_at, nodes_along
+from cellax.trees.patterns import Listed, Pattern, listed_nodes
 from cellax.trees.stack.stack import Stack
 from cellax.trees.views import viewed_like
 
@@ -27,7 +30,9 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
 
     Args:
         tree: It stays as it is, but for what `fn` writes to its cells.
-        path: As `cells` gives them, or the start of one.
+        path: As `cells` gives them, or the start of one. Or a pattern, of which each outermost
+            match is replaced: `*` stands for one part, such as every member of a stack, and `**`
+            for any number.
         fn: Makes the new node from the old.
         tied: If True, the new node stands wherever the old one stood, and to drop a cell that is
             still used elsewhere raises. A view of the old cell becomes a view of the new node.
@@ -45,11 +50,58 @@ def replace(tree: T, path: str, fn: Change, *, tied: bool | None = None) -> T:
     check_type("path", path, str, "a string such as 'layers.0.weight'")
     check_callback("fn", fn, "old_node", "new_node")
     check_flag("tied", tied, "whether the new node stands wherever the old one stood")
-    twin = _replace_all(tree, path, fn) if tied else _replace_one(tree, path, fn, False)
-    check_dropped_cells(tree, twin, path, tied)
-    if tied is not False:
-        warn_of_old_settings(tree, twin, path)
+    pattern, twin = Pattern(path), tree
+    is_missing = nodes_along(tree, path)[-1][0] != path
+    found = (is_missing and _matches(tree, pattern, tied)) or [_Match(path, 0, bool(tied))]
+    for at, depth, everywhere in found:
+        change = functools.partial(_of_members, fn, depth)
+        twin = (
+            _replace_all(twin, at, change) if everywhere else _replace_one(twin, at, change, False)
+        )
+    for at, _, _ in found:
+        check_dropped_cells(tree, twin, at, tied)
+        if tied is not False:
+            warn_of_old_settings(tree, twin, at)
     return twin
+
+
+class _Match(NamedTuple):
+    path: str  # As `cells` gives them.
+    depth: int  # How many stacks there lie between that node and the members that match.
+    everywhere: bool  # Whether the new node is to stand wherever the old one stood.
+
+
+def _matches(tree: PyTree, pattern: Pattern, tied: bool | None) -> list[_Match]:
+    """Each outermost match, once. A tie stays one if all its places match."""
+    nodes = list(listed_nodes(tree))
+    outermost: list[Listed] = []
+    for listed in nodes:
+        if pattern.picks_a_member(listed.numbered):
+            raise ValueError(
+                f"'{pattern.text}' picks a member of a Stack, whose members must stay alike. "
+                f"Replace them all, with '{listed.numbered}', or hold them in a list."
+            )
+        is_inside = outermost and f"{listed.numbered}.".startswith(f"{outermost[-1].numbered}.")
+        if pattern.matches(listed.numbered) and not is_inside:
+            outermost.append(listed)
+    if pattern.has_wildcards and not outermost:
+        raise pattern.missed(dict.fromkeys(listed.numbered for listed in nodes))
+    places = collections.Counter(id(listed.node) for listed in nodes)
+    places.subtract(id(listed.node) for listed in outermost)
+    found: dict[Hashable, _Match] = {}
+    for _, path, depth, node in outermost:
+        is_tie = isinstance(node, Cell | Composite) and not depth
+        everywhere = bool(tied) or (tied is None and is_tie and not places[id(node)])
+        # A module that stands in two places has its parts replaced in both at once.
+        holders = [x for x in nodes_along(tree, path)[:-1] if isinstance(x[1], Composite)]
+        at, holder = holders[-1] if holders else ("", None)
+        key = id(node) if everywhere and is_tie else (id(holder), path.removeprefix(at))
+        found.setdefault(key, _Match(path, depth, everywhere))
+    return list(found.values())
+
+
+def _of_members(fn: Change, depth: int, node: PyTree) -> PyTree:
+    return node._changed(functools.partial(_of_members, fn, depth - 1)) if depth else fn(node)
 
 
 def _replace_all(tree: T, path: str, fn: Change) -> T:

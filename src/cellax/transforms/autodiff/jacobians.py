@@ -7,12 +7,13 @@ import jax
 
 from cellax.arguments.checks import check_flag, check_function
 from cellax.arguments.transforms import checked_argnums
+from cellax.base.annotate import annotated
 from cellax.base.messages import refuse, shown
 from cellax.base.numerics import is_inexact, is_traced
 from cellax.base.types import Args, Arrays, Kwargs, P, PyTree
 from cellax.core import scope
 from cellax.memory.rewrite import within_budget
-from cellax.program.annotations import Tangents, annotate_arrays
+from cellax.program.annotations import Directions, Tangents, annotate_arrays
 from cellax.program.primitives import has_control_flow
 from cellax.program.skeleton import flatten, is_numeric
 from cellax.program.trace import name_of, trace, types_of
@@ -135,7 +136,8 @@ class _Jacobian(Transformed):
         def jacobian(f: Callable[..., PyTree], *points: PyTree) -> tuple[PyTree, PyTree]:
             numbers = 0 if isinstance(self._argnums, int) else tuple(range(len(points)))
             derived = self._transform(_of_arrays(f), numbers, has_aux=True, **self._options)
-            result, aux = derived(*points)
+            with annotated(None if self._transform is jax.jacrev else Directions()):
+                result, aux = derived(*points)
             return _as_derivative(result), aux
 
         backward = self._transform is not jax.jacfwd

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from cellax.base.numerics import type_text
 from cellax.base.types import Arrays, Aval
 from cellax.private_jax.internals import jit_is_disabled
+from cellax.program.annotations import backward_pass
 from cellax.program.discharge import discharge
 from cellax.program.trace import types_of
 
@@ -101,9 +102,10 @@ def add_gradient(
     """`totals + seed * gradient`, and the aux of `loss`."""
     backward: Any
     value, backward, aux = jax.vjp(loss, points, has_aux=True)
-    seed = jnp.ones_like(value) * jnp.asarray(seed, value.dtype)
-    if totals is None:
-        return backward(seed)[0], aux
+    with backward_pass(seed):
+        seed = jnp.ones_like(value) * jnp.asarray(seed, value.dtype)
+        if totals is None:
+            return backward(seed)[0], aux
     same_dtypes = all(t.dtype == jnp.result_type(p) for t, p in zip(totals, points, strict=True))
     # Under `disable_jit`, JAX fails to compare the known indices at which it adds into a ref.
     if not (_ADDS_IN_PLACE and same_dtypes) or jit_is_disabled():

@@ -19,7 +19,7 @@ from cellax.core.kinds import Param
 from cellax.core.protocol import part_of, ref_of, with_part
 from cellax.core.refs import Use
 from cellax.memory.rewrite import within_budget
-from cellax.program.annotations import Loop, Rounds
+from cellax.program.annotations import MICROBATCH, Loop, Rounds
 from cellax.program.primitives import has_control_flow
 from cellax.program.trace import Program, trace, types_of
 from cellax.runtime.run import run
@@ -186,7 +186,7 @@ class Objective:
             step = functools.partial(body, stage, state, stage.wide_copies(state, arrays))
             written = {stage.indices[i]: state[stage.indices[i]] for i in stage.program.written}
             numbers, indices = stage.pieces.numbers, stage.pieces.indices()
-            with annotated(Rounds(Loop("microbatch {}"), numbers.start, length=len(numbers))):
+            with annotated(Rounds(Loop(MICROBATCH), numbers.start, length=len(numbers))):
                 (means, grads, written), rows = jax.lax.scan(step, (means, grads, written), indices)
             state = _changed(state, written)
             by_stage.append(rows)

@@ -12,6 +12,7 @@ import jax
 from cellax.arguments.checks import check_count, check_flag, check_type
 from cellax.arguments.transforms import checked_static, parse_size
 from cellax.base.types import Args, Arrays, Kwargs, P, R
+from cellax.core import scope
 from cellax.core.opaque import Composite, Opaque, hides_arrays, is_opaque
 from cellax.core.protocol import identity_of, source_of
 from cellax.core.view import View
@@ -205,7 +206,7 @@ class _Jit(Transformed):
     ) -> tuple[CachedTrace, list[jax.Array]]:
         # No Python here may grow with the number of cells in a module.
         leaves, structure = _flatten((args, kwargs), is_leaf)
-        by_identity: list[object] = [self]
+        by_identity: list[object] = [self, *scope.current.watchers]
         parts = [self._key_of(leaf, args, kwargs, by_identity) for leaf in leaves]
         key: Hashable = id(self), structure, signature.settings_token(), *parts
         arrays = [x for x in leaves if type(x) is ConcreteArray or is_traceable(x)]
@@ -259,7 +260,7 @@ class _Jit(Transformed):
         name, history = name_of(self._fn), self._history
         is_limited = self._max_traces is not None
         summary = self._parameters.summary(args, kwargs, is_leaf) if is_limited else {}
-        planned = self._budget is not None or current_attempt() is not None
+        planned = bool(self._budget is not None or current_attempt() or scope.current.watchers)
         if history.count == self._max_traces and not history.is_repeat(summary, planned):
             changes = signature.differences(history.last_summary, summary)
             raise RuntimeError(

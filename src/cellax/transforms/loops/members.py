@@ -1,9 +1,12 @@
 """Handing a function one member of its arguments: a slice of each array, stand-ins for cells."""
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
+from jax.sharding import reshard
 
 from cellax.base import numerics
 from cellax.base.types import Arrays, Aval, PyTree, PyTreeDef
@@ -31,7 +34,6 @@ class Members:
         pairs, self._structure = jax.tree.flatten_with_path(tree, is_opaque)
         self._given = [leaf for _, leaf in pairs]
         self._leaves = list(self._given)
-        self.loop = Loop("step {} of a scan" if what == "xs" else "member {} of a map")
         self._layout = axes, what, size
         self._modules: list[int] = []  # The indices of the mapped cells, modules and stacks.
         self._sizes = {} if size is None else {size: "the size given"}
@@ -52,6 +54,14 @@ class Members:
                 else "No argument has an axis to run over. Pass an array, or give the size."
             )
         (self.count,) = self._sizes
+        self.loop = Loop("step {} of a scan" if what == "xs" else "member {} of a map", self.count)
+        given = [stood_for(self._given[i]) for i in self._modules]
+        self._has_rows = bool(given) and all(isinstance(x, Stack | Cell) for x in given)
+        # A watcher tells the members apart by one more array, which holds their numbers.
+        self._is_numbered = self._has_rows and bool(self.loop.watchers)
+        if self._is_numbered:
+            numbers, spec = np.arange(self.count, dtype=np.int32), self.spec_entry()
+            self._add_part(None, reshard(numbers, jax.P(spec)) if spec else numbers, 0, "")
 
     def _add(self, index: int, leaf: object, axis: int, name: str) -> None:
         if not isinstance(leaf, Opaque):
@@ -130,8 +140,11 @@ class Members:
                 replacements[id(array)] = piece
             else:
                 leaves[index] = piece
-        given = [stood_for(self._given[i]) for i in self._modules]
-        rows = self.loop if all(isinstance(x, Stack | Cell) for x in given) else None
+        rows: object = self.loop if self._has_rows else None
+        if self._is_numbered and numerics.is_traced(slices[-1]):
+            self.loop.row = weakref.ref(slices[-1])
+        elif self._is_numbered:
+            rows = int(slices[-1])
         return substitute_at(leaves, self._modules, replacements, rows=rows)
 
     def spec_entry(self) -> Hashable:

@@ -67,7 +67,7 @@ class _Lmap(Map):
     def _run(self, members: Members) -> PyTree:
         if members.count == 0:
             return self._of_nothing(members)
-        program = self._batchable(members)
+        program, members.loop.count = self._batchable(members), None
         results = Results(members.count, self._out_axes, name_of(self._fn))
         size = self._size if program else 1
         pieces = self._batches(program, members) if program else self._elements(members)
@@ -105,8 +105,9 @@ class _Lmap(Map):
         return results.finish()
 
     def _batchable(self, members: Members) -> Program | None:
-        # JAX would wrap integers that a loop over NumPy's rows keeps whole.
-        if self._size == 1 or any(map(numerics.would_wrap, members.arrays)):
+        if self._size == 1 or members.loop.watchers:  # They are to see each element's call.
+            return None
+        if any(map(numerics.would_wrap, members.arrays)):  # A loop over NumPy's rows does not wrap.
             return None
         try:
             program = trace_member(self._fn, members)

@@ -214,7 +214,9 @@ class Stack(Module):
 
     def _rows(self, choice: Choice) -> PyTree:
         rows = {id(part): _rows_of(part, choice) for part in self._per_member()}
-        which = "traced" if numerics.is_traced(choice) else choice
+        which: object = choice
+        if numerics.is_traced(choice):
+            which = (None,) * shape_of(choice)[0] if shape_of(choice) else "traced"
         member = substitute(self._tree, rows, rows=which)
         if not shape_of(choice):
             return member

@@ -1,0 +1,1 @@
+"""`capture` and `patch`: seeing and changing what the modules of a model return."""
