@@ -11,6 +11,7 @@ nav:
   - Tasks:
       - resuming.md
       - debugging.md
+      - capture.md
       - memory.md
       - mixed-precision.md
       - freezing.md

@@ -12,9 +12,20 @@ sys.path.append(str(Path(__file__).parent.parent))
 from benchmarks.common import table
 from benchmarks.memory import budgets, loops
 from benchmarks.resnet import step as resnet
-from benchmarks.steps import calls, eager, growth, guards, percentiles, readme, training, views
+from benchmarks.steps import (
+    calls,
+    capture,
+    eager,
+    growth,
+    guards,
+    percentiles,
+    readme,
+    training,
+    views,
+)
 
-MODULES = readme, training, calls, resnet, eager, percentiles, guards, loops, budgets, views, growth
+MODULES = readme, training, calls, resnet, eager, percentiles, guards, loops, budgets, views
+MODULES += capture, growth
 ALL = {benchmark.__name__: benchmark for module in MODULES for benchmark in module.BENCHMARKS}
 ON_A_GPU = [
     readme.readme_step,

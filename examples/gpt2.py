@@ -24,10 +24,13 @@ class Attention(cx.Module):
         self.q, self.k, self.v, self.c_proj = (
             cx.nn.Linear(width, width, rng=rng) for _ in range(4)
         )
+        self.pattern, self.per_head = cx.nn.Identity(), cx.nn.Identity()  # For capture and patch.
 
     def __call__(self, x: jax.Array) -> jax.Array:
         q, k, v = (part(x).reshape(len(x), self.heads, -1) for part in (self.q, self.k, self.v))
-        return self.c_proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        scores = jnp.einsum("thd,shd->hts", q, k) / q.shape[-1] ** 0.5
+        pattern = self.pattern(jax.nn.softmax(scores, where=jnp.tri(len(x), dtype=bool)[None]))
+        return self.c_proj(self.per_head(jnp.einsum("hts,shd->thd", pattern, v)).reshape(x.shape))
 
 
 class Mlp(cx.Module):
@@ -76,7 +79,9 @@ class Gpt2(cx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """The logits after each token of one sequence."""
-        x = self.h(self.wte(tokens) + self.wpe(jnp.arange(len(tokens))))
+        return self.logits(self.h(self.wte(tokens) + self.wpe(jnp.arange(len(tokens)))))
+
+    def logits(self, x: jax.Array) -> jax.Array:
         return jnp.inner(self.ln_f(x), self.wte.weight[...])
 
 

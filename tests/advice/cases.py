@@ -291,10 +291,10 @@ CAPTURE = [
      {"cx.capture(net, 'mark')(x, skip=True)[1]['mark']": [3, 4]}),
     ("cx.capture(lambda: Net(m)(net(x)), 'mark')()", "Hold both in one module",
      {"cx.capture(Net(net), 'inner.mark')(x)[1]['inner.mark']": [3, 8]}),
-    ("cx.capture(cx.grad(net.loss, wrt=m, microbatch=1), 'mark')(x[None].repeat(2, 0))",
+    ("cx.capture(cx.grad(net.loss, wrt=m, microbatch=1), 'mark')(x)",
      "Apply it inside",
-     {"loss = lambda x: cx.capture(net, 'mark')(x)[1]['mark'].mean(0).sum(); "
-      "cx.grad(loss, wrt=m, microbatch=1)(x[None].repeat(2, 0))['w']": [3, 4]}),
+     {"loss = lambda x: cx.capture(net, 'mark')(x)[1]['mark'].sum(); "
+      "cx.grad(loss, wrt=m, microbatch=1)(x)['w']": [3.5, 3.5]}),
     ("both = cx.Stack.of([Net(Scale()), Net(Scale())]); "
      "cx.jit(cx.capture(Net(both).pick, '**.mark'))(1, x)", "or use a Python index",
      {"both = cx.Stack.of([Net(Scale()), Net(Scale(x))]); "

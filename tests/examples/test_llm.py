@@ -20,7 +20,7 @@ from support import assert_close, documented
 
 import cellax as cx
 
-RUNS = {"finetune_llm.py": documented("finetune_llm.py")}
+RUNS = {script: documented(script) for script in ("finetune_llm.py", "indirect_object.py")}
 
 CONFIG = Config(16, 16, 24, 2, 4, 2, 1e-5, 100.0, 0)
 TEXT = "a b c d\ne f é\n" * 40

@@ -198,7 +198,7 @@ FAULTS = {
         {"capture", "scan", "stack", "mark"},
     ),
     "a patch of one member reaches all": (
-        *(taps.Site, "is_every_row", lambda site, rows: site.skeleton is None),
+        *(taps.CallSite, "is_every_row", lambda site, rows: site.skeleton is None),
         {"patch", "stack", "mark"},
     ),
     "pure ignores its values": (cx, "pure", on_present_values, {"pure"}),

@@ -19,7 +19,7 @@ from cellax.program.skeleton import is_numeric, split
 from cellax.program.trace import name_of, trace_call
 from cellax.runtime.run import run
 from cellax.transforms.capture.collecting import Collector
-from cellax.transforms.capture.taps import Holds, Site, tap, with_gradient_tapped
+from cellax.transforms.capture.taps import CallSite, Holds, tap, with_gradient_tapped
 from cellax.transforms.capture.watcher import Watcher, on_rows
 from cellax.transforms.transformed import Transformed
 from cellax.trees.patterns import ANY_MEMBER, Pattern
@@ -121,12 +121,12 @@ class _Capturing(Watcher):
         super().__init__(list(map(Pattern, patterns)))
         self.reduce = _same if reduce is None else reduce
 
-    def act(self, site: Site, value: PyTree) -> PyTree:
+    def act(self, site: CallSite, value: PyTree) -> PyTree:
         if ANY_MEMBER in site.name.split("."):
             self.refuse_unknown_member(site.name)
         return self._tapped(site, value)
 
-    def _tapped(self, site: Site, value: PyTree) -> PyTree:
+    def _tapped(self, site: CallSite, value: PyTree) -> PyTree:
         arrays, skeleton = split(value)
 
         def reduced(arrays: Arrays) -> Arrays:
@@ -148,7 +148,7 @@ class _CapturingGradients(_Capturing):
         if numerics.is_array(loss_scale):
             tap(self.key, Holds.LOSS_SCALE, None, [loss_scale])
 
-    def _tapped(self, site: Site, value: PyTree) -> PyTree:
+    def _tapped(self, site: CallSite, value: PyTree) -> PyTree:
         floats, skeleton = split(value, _has_gradient)
         # Any other leaf, such as an integer, has None for its gradient.
         others = set(map(id, skeleton.statics()))
@@ -173,7 +173,7 @@ class _Patching(Watcher):
         super().__init__(list(map(Pattern, patches)))
         self._changes = list(patches.values())
 
-    def act(self, site: Site, value: PyTree) -> PyTree:
+    def act(self, site: CallSite, value: PyTree) -> PyTree:
         tap(self.key, Holds.NOTHING, site)
         old, skeleton = split(value, is_numeric)
 

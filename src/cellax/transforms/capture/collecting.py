@@ -23,7 +23,7 @@ from cellax.program.rules import Values
 from cellax.program.skeleton import split
 from cellax.transforms.capture.nesting import Level, Nest
 from cellax.transforms.capture.records import Record
-from cellax.transforms.capture.taps import Chain, Holds, Site, taps_in
+from cellax.transforms.capture.taps import CallSite, Chain, Holds, taps_in
 from cellax.transforms.capture.watcher import Watcher
 
 
@@ -73,7 +73,7 @@ class Collector:
                 if holds is Holds.VALUE:
                     self._targets[tap] = record
 
-    def _new_record(self, site: Site, levels: list[Level]) -> Record:
+    def _new_record(self, site: CallSite, levels: list[Level]) -> Record:
         places = [len(self._records)] * (len(levels) + 1)
         for last in self._records[-1:]:
             pairs = zip(last.levels, levels, strict=False)

@@ -15,13 +15,13 @@ from cellax.program.annotations import Loop
 from cellax.program.rules import Values
 from cellax.program.skeleton import is_numeric, split
 from cellax.transforms.capture.nesting import Level
-from cellax.transforms.capture.taps import Rows, Site
+from cellax.transforms.capture.taps import CallSite, Rows
 from cellax.transforms.maps.axes import with_axis_on
 
 
 @dataclasses.dataclass(eq=False)
 class Record:
-    site: Site
+    site: CallSite
     levels: list[Level]
     places: list[int]  # For each of those, and last for itself: how many records began before.
     # By row if only some rows of a stack are wanted, so that no other takes memory. Else by None.

@@ -31,7 +31,7 @@ class Holds(enum.Enum):
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
+class CallSite:
     """One traced call of a module. JAX's caches keep it, so it holds no module or function."""
 
     root: tuple[object, str]  # A token for the module at which the paths start, and its class.
@@ -57,7 +57,7 @@ _tap.multiple_results = True
 _spread = Primitive("spread")  # The identity, but under `vmap` each member gets its own copy.
 
 
-def tap(key: object, holds: Holds, site: Site | None, arrays: Arrays = ()) -> None:
+def tap(key: object, holds: Holds, site: CallSite | None, arrays: Arrays = ()) -> None:
     """Each `vmap` puts an axis in front of all operands, so the first has those axes alone."""
     _tap.bind(np.False_, *arrays, key=key, holds=holds, site=site)
 
@@ -70,7 +70,7 @@ def taps_in(jaxpr: Jaxpr, key: object, around: Chain = ()) -> Iterator[Chain]:
             yield from taps_in(inner, key, (*around, eqn))
 
 
-def with_gradient_tapped(key: object, site: Site, arrays: Arrays) -> Arrays:
+def with_gradient_tapped(key: object, site: CallSite, arrays: Arrays) -> Arrays:
     """The same arrays. The backward pass taps their gradient."""
 
     def forward(*given: Any) -> tuple[Any, None]:

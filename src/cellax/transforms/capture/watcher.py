@@ -16,7 +16,7 @@ from cellax.core.opaque import Composite, hides_arrays, stood_for
 from cellax.private_jax import unseen
 from cellax.program.annotations import Loop
 from cellax.transforms.autodiff.checkpoint import checkpoint
-from cellax.transforms.capture.taps import Rows, Site
+from cellax.transforms.capture.taps import CallSite, Rows
 from cellax.transforms.transformed import Transformed
 from cellax.trees.calls import Call, PathParts, call_of, member_indices, running_modules
 from cellax.trees.patterns import ANY_MEMBER, Pattern, listed_modules
@@ -39,7 +39,7 @@ class Watcher:
         # Below a root, a module has one path whoever calls it, so layers still share traces.
         return self.key, *(root.ancestors[-1][0] for root in self._running)
 
-    def act(self, site: Site, value: PyTree) -> PyTree:
+    def act(self, site: CallSite, value: PyTree) -> PyTree:
         """What the model goes on with, where the module of `site` has returned `value`."""
         raise NotImplementedError
 
@@ -65,7 +65,7 @@ class Watcher:
             return value
         origin = root.ancestors[-1][0], root.cls.__name__
         is_snapshot = not all(map(hides_arrays, [*running_modules(), module]))
-        site = Site(origin, loops, paths, is_snapshot)
+        site = CallSite(origin, loops, paths, is_snapshot)
         self.check_place(site, sorted(unseen.transforms_since(self._depth)))
         return self.act(site, value)
 
@@ -84,7 +84,9 @@ class Watcher:
         with scope.watched_by(watchers[: watchers.index(self)]):
             return fn(value)
 
-    def check_place(self, site: Site, transforms: Iterable[str], is_repeat: bool = False) -> None:
+    def check_place(
+        self, site: CallSite, transforms: Iterable[str], is_repeat: bool = False
+    ) -> None:
         for transform in transforms:
             if transform not in self.followed:
                 raise TypeError(
@@ -103,7 +105,7 @@ class Watcher:
             f"traced or a device's. Apply {self.name} to that member itself, or use a Python index."
         )
 
-    def check_sites(self, sites: Collection[Site]) -> None:
+    def check_sites(self, sites: Collection[CallSite]) -> None:
         """Raises unless each pattern has matched a call, and all under one root."""
         by_root = list({s.root: f"'{s.name}' in a {s.root[1]}" for s in sites}.values())
         if len(by_root) > 1:
@@ -136,7 +138,7 @@ class Watcher:
 
 
 def on_rows(
-    site: Site,
+    site: CallSite,
     rows: Collection[Rows],
     fn: Callable[[PyTree], PyTree],
     otherwise: Callable[[PyTree], PyTree],
