@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ def check_divides(name: str, parts: int, **sizes: int) -> None:
             raise ValueError(f"{name} must divide {size_name}, but {parts} does not divide {size}.")
 
 
-def check_range(name: str, value: Any, most: float = math.inf) -> None:
+def checked_range(name: str, value: Any, most: float = math.inf) -> float:
     wanted = "a number from 0 up" if most == math.inf else f"a number between 0 and {most}"
     try:
         is_within = 0 <= value <= most
@@ -42,15 +43,32 @@ def check_range(name: str, value: Any, most: float = math.inf) -> None:
         raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}.") from None
     if not is_within:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+    return value
 
 
-def check_rate(rate: object) -> None:
+def checked_rate(rate: Any) -> float | State:
     if not isinstance(rate, Cell):
-        check_range("rate", rate, 1)
-    elif not isinstance(rate, State) or rate.shape:
+        return float(checked_range("rate", rate, 1))
+    if not isinstance(rate, State) or rate.shape:
         raise TypeError(f"rate must be a number, or a State that holds one, not {rate!r}.")
-    elif is_eager():
-        check_range("rate", float(rate[...]), 1)
+    if is_eager():
+        checked_range("rate", float(rate[...]), 1)
+    return rate
+
+
+def checked_axis_name(axis_name: object) -> Hashable:
+    if not isinstance(axis_name, Hashable):
+        raise TypeError(f"axis_name must be a name or a tuple of names, not {axis_name!r}.")
+    return axis_name
+
+
+def check_initializers(**initializers: object) -> None:
+    for name, initializer in initializers.items():
+        if not (initializer is None or callable(initializer)):
+            raise TypeError(
+                f"{name} must be a function of (key, shape, dtype), such as "
+                f"jax.nn.initializers.zeros, not a {type(initializer).__name__}."
+            )
 
 
 def check_rng(rng: object) -> None:

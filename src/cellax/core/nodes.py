@@ -65,7 +65,8 @@ class _Dict(Kind):
 class _CompositeKind(Kind):
     def children(self, node: Composite) -> Parts:
         unnamed = node._cx_parts().get("", self)  # No child is `self`, so it stands for none.
-        return [("" if x is unnamed else name, x) for name, x in node.__getstate__().items()]
+        state = node.__getstate__().items()
+        return [("" if x is unnamed else node._cx_name_of(name), x) for name, x in state]
 
     def rebuild(self, node: Composite, children: Sequence[Any], twin: Any = None) -> Composite:
         """`twin` is the empty new node, if it had to exist before its children."""
@@ -77,7 +78,7 @@ class _CompositeKind(Kind):
         return list(node._cx_parts().items())
 
     def references(self, node: Composite) -> Parts:
-        return list(attributes(node).items())
+        return [(node._cx_name_of(name), x) for name, x in attributes(node).items()]
 
 
 class _ViewKind(Kind):

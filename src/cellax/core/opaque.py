@@ -113,6 +113,14 @@ class Composite(Opaque):
         """What `cells` lists, by name. Paths pass through a part whose name is empty."""
         return attributes(self)
 
+    def _cx_name_of(self, attribute: str) -> str:
+        """What a path calls this attribute."""
+        return attribute
+
+    def _cx_checked(self, name: str, value: Any) -> Any:
+        """What to store if `replace` gives the part `name` this value. It raises for a bad one."""
+        return value
+
     def _cx_followers(self) -> list[tuple[Any, Any]]:
         """Pairs `(own, source)` of cells, where `own` is to be sharded like `source`."""
         return []

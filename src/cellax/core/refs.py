@@ -58,6 +58,7 @@ class Use(enum.Flag):
     DRAW = enum.auto()  # A key is taken from an `Rng`.
     COPY = enum.auto()  # A write that follows another cell, so it is the same for all replicas.
     CHECK = enum.auto()  # A verdict asks whether the value is finite.
+    REPORT = enum.auto()  # A read of all that was written so far, which no member of a map can see.
     CHANGE = WRITE | ADD | DRAW | COPY
 
 

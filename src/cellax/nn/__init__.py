@@ -6,6 +6,7 @@ from cellax.nn._dropout import Dropout
 from cellax.nn._identity import Identity
 from cellax.nn._linear import Embed, Linear
 from cellax.nn._norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from cellax.nn._parametrized import Parametrized, SpectralNorm, WeightNorm
 from cellax.nn._pooling import avg_pool, max_pool
 from cellax.nn._recurrent import GRUCell, LSTMCell
 
@@ -22,7 +23,10 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MultiheadAttention",
+    "Parametrized",
     "RMSNorm",
+    "SpectralNorm",
+    "WeightNorm",
     "avg_pool",
     "max_pool",
 ]

@@ -20,6 +20,7 @@ from cellax.arguments.layers import (
     check_sizes,
     with_features,
 )
+from cellax.base.numerics import type_text
 from cellax.base.types import Shape
 from cellax.core.kinds import Param, Rng
 from cellax.nn._arrays import (
@@ -33,6 +34,7 @@ from cellax.nn._arrays import (
 )
 from cellax.nn._cudnn import fused_attention
 from cellax.nn._linear import Linear
+from cellax.nn._settings import Setting
 from cellax.trees.module import Module
 
 
@@ -41,7 +43,8 @@ class MultiheadAttention(Module):
 
     Without a `context`, `x` attends to itself. `mask` is true for what is seen, broadcasts to
     `(..., T, S)` and serves all heads. With `causal`, a position sees none after it. A row that
-    sees nothing attends to nothing, and so gives `out_proj.bias`.
+    sees nothing attends to nothing, and so gives `out_proj.bias`. A call's `bias` is added to the
+    scores, and broadcasts to `(..., heads, T, S)`. Where it is `-inf`, the key is not seen.
 
     `implementation="cudnn"` runs cuDNN's fused kernel, which needs an NVIDIA GPU and 16-bit floats.
     None and `"xla"` run anywhere.
@@ -51,6 +54,8 @@ class MultiheadAttention(Module):
     (5, 7, 8)
     """
 
+    features = Setting[int](lambda layer: layer.in_proj_weight.shape[-1])
+    heads = Setting[int]()
     _implementation: str | None = None  # Older pickles lack this attribute.
 
     def __init__(
@@ -85,6 +90,7 @@ class MultiheadAttention(Module):
         *,
         mask: ArrayLike | None = None,
         causal: bool = False,
+        bias: ArrayLike | None = None,
     ) -> jax.Array:
         check_python_bool(self, "causal", causal)
         x = self._sequence("x", x)
@@ -103,11 +109,18 @@ class MultiheadAttention(Module):
         # The fused kernel is causal by itself, so without a mask it needs no array of T by S.
         is_fused, shape = self._implementation == "cudnn", (*x.shape[:-1], source.shape[-2])
         seen = None if is_fused and mask is None else _seen(mask, causal, shape)
-        weight, bias = self.in_proj_weight[...], vector_of(self.in_proj_bias)
+        added = None
+        if bias is not None:
+            added = _checked_bias(bias, (*shape[:-2], self._heads, *shape[-2:]))
+            # The fused kernel must know of each row that sees nothing.
+            seen = _seen(None, causal, shape) if seen is None else seen
+            is_open = ~jnp.isneginf(added)
+            added, seen = jnp.where(is_open, added, 0), is_open if seen is None else seen & is_open
+        weight, offset = self.in_proj_weight[...], vector_of(self.in_proj_bias)
         if not is_fused:
-            return self.out_proj(_attend(x, source, weight, bias, seen, self._heads))
-        query, key, value = _project(x, source, weight, bias, self._heads)
-        y = fused_attention(query, key, value, seen, bool(causal))
+            return self.out_proj(_attend(x, source, weight, offset, seen, added, self._heads))
+        query, key, value = _project(x, source, weight, offset, self._heads)
+        y = fused_attention(query, key, value, seen, added, bool(causal))
         return self.out_proj(y.reshape(x.shape))
 
     def _sequence(self, name: str, value: ArrayLike) -> jax.Array:
@@ -121,7 +134,7 @@ class MultiheadAttention(Module):
 
 
 def _seen(mask: ArrayLike | None, causal: bool, shape: Shape) -> jax.Array | None:
-    """`mask` and `causal` as one mask with the rank of `shape`, or None if there is neither."""
+    """`mask` and `causal` as one mask of the shape `(..., 1, T, S)`, or None for neither."""
     seen = None
     if mask is not None:
         mask = as_array("mask", mask)
@@ -139,7 +152,17 @@ def _seen(mask: ArrayLike | None, causal: bool, shape: Shape) -> jax.Array | Non
     if causal:
         earlier = jax.lax.broadcast_to_rank(jnp.tri(shape[-1], dtype=bool), len(shape))
         seen = earlier if seen is None else seen & earlier
-    return seen
+    return None if seen is None else seen[..., None, :, :]
+
+
+def _checked_bias(bias: ArrayLike, shape: Shape) -> jax.Array:
+    bias = as_array("bias", bias)
+    if bias.dtype == bool or not broadcasts_to(bias.shape, shape):
+        raise ValueError(
+            f"bias must hold numbers, and broadcast to (..., heads, T, S) = {shape}, but it is "
+            f"{type_text(bias)}."
+        )
+    return jax.lax.broadcast_to_rank(widened(bias)[0], len(shape))
 
 
 def _project(
@@ -162,14 +185,17 @@ def _attend(
     weight: jax.Array,
     bias: Vector | None,
     seen: jax.Array | None,
+    added: jax.Array | None,
     heads: int,
 ) -> jax.Array:
     query, key, value = (y.swapaxes(-2, -3) for y in _project(x, context, weight, bias, heads))
     scores, dtype = widened((query * query.shape[-1] ** -0.5) @ key.mT)
+    if added is not None:
+        scores += added.astype(scores.dtype)
     if seen is None:
         weights = jax.nn.softmax(scores)
     else:
         # With -inf in place of a finite number, a row that sees nothing would give NaN.
-        seen, lowest = seen[..., None, :, :], jnp.finfo(scores.dtype).min
+        lowest = jnp.finfo(scores.dtype).min
         weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, lowest)), 0)
     return (weights.astype(dtype) @ value).swapaxes(-2, -3).reshape(x.shape)

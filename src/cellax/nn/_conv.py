@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,17 @@ from cellax.arguments.layers import (
     check_bias,
     check_divides,
     check_dtype,
+    check_initializers,
     check_rng,
     check_sizes,
+    is_integer,
     with_features,
 )
 from cellax.base.placement import mesh_axes
 from cellax.base.types import Shape
 from cellax.core.kinds import Param, Rng
 from cellax.nn._arrays import (
+    Initializer,
     Vector,
     plus_bias,
     resharded,
@@ -29,18 +33,25 @@ from cellax.nn._arrays import (
     uniform_within,
     vector_of,
 )
+from cellax.nn._settings import Setting
 from cellax.nn._windows import Padding, check_fits, least_input, per_axis, window_sizes
 from cellax.trees.module import Module
 
+PaddingLike = int | Sequence[int | Sequence[int]] | str
+
 
 class _Convolution(Module):
+    in_features, out_features, groups = Setting[int](), Setting[int](), Setting[int]()
+    kernel_size, stride, dilation = Setting[Shape](), Setting[Shape](), Setting[Shape]()
+    padding = Setting[Shape | Padding](lambda layer: _shortest(layer._padding))
+
     def __init__(
         self,
         in_features: int,
         out_features: int,
         kernel_size: Sequence[int],
         stride: int | Sequence[int],
-        padding: int | Sequence[int] | str,
+        padding: PaddingLike,
         dilation: int | Sequence[int],
         groups: int,
     ) -> None:
@@ -55,14 +66,32 @@ class _Convolution(Module):
         )
         self._padding = _padding(padding, self._spans, self._stride)
 
-    def _draw(self, rows: int, columns: int, rng: Rng, bias: bool, dtype: DTypeLike) -> None:
+    def _draw(
+        self,
+        rng: Rng,
+        bias: bool,
+        dtype: DTypeLike,
+        weight_init: Initializer | None,
+        bias_init: Initializer | None,
+        *,
+        transposed: bool,
+    ) -> None:
         check_rng(rng)
         check_bias(bias)
         check_dtype(dtype)
-        shape = (rows, columns // self._groups, *self._kernel_size)
+        check_initializers(weight_init=weight_init, bias_init=bias_init)
+        inputs, outputs, groups = self._in_features, self._out_features, self._groups
+        rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
+        shape = (rows, columns // groups, *self._kernel_size)
         uniform = uniform_within(math.prod(shape[1:]) ** -0.5)
-        self.weight = Param(uniform(rng(), shape, dtype))
-        self.bias = Param(uniform(rng(), (self._out_features,), dtype)) if bias else None
+        if weight_init is None:
+            weight = uniform(rng(), shape, dtype)
+        else:  # JAX's initializers take the fans from the last two axes.
+            weight = weight_init(rng(), (*self._kernel_size, inputs // groups, outputs), dtype)
+            weight = jnp.moveaxis(weight, (-1, -2), (0, 1))
+            weight = _transposed(weight, groups) if transposed else weight
+        self.weight = Param(weight)
+        self.bias = Param((bias_init or uniform)(rng(), (outputs,), dtype)) if bias else None
 
 
 class Conv(_Convolution):
@@ -70,7 +99,9 @@ class Conv(_Convolution):
 
     `kernel_size` has one entry for each spatial axis. `weight` has the shape
     `(out_features, in_features // groups, *kernel_size)`. `padding` is a number of zeros for both
-    ends of each axis, `"valid"` for none, or `"same"`, which keeps the size and needs stride 1.
+    ends of each axis, a pair `(before, after)` for each axis, `"valid"` for none, or `"same"`,
+    which keeps the size and needs stride 1. `weight_init` sees the weight as JAX's initializers
+    expect it: `(*kernel_size, in_features // groups, out_features)`.
 
     >>> conv = cx.nn.Conv(3, 8, (3, 3), stride=2, padding=1, rng=cx.Rng(0))
     >>> conv(jnp.ones((5, 32, 32, 3))).shape
@@ -85,14 +116,16 @@ class Conv(_Convolution):
         *,
         rng: Rng,
         stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int] | str = 0,
+        padding: PaddingLike = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
         bias: bool = True,
         dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, stride, padding, dilation, groups)
-        self._draw(out_features, in_features, rng, bias, dtype)
+        self._draw(rng, bias, dtype, weight_init, bias_init, transposed=False)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = with_features(self, x, self._in_features)
@@ -119,6 +152,8 @@ class ConvTranspose(_Convolution):
     (5, 32, 32, 3)
     """
 
+    output_padding = Setting[Shape]()
+
     def __init__(
         self,
         in_features: int,
@@ -127,12 +162,14 @@ class ConvTranspose(_Convolution):
         *,
         rng: Rng,
         stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int] | str = 0,
+        padding: PaddingLike = 0,
         output_padding: int | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
         bias: bool = True,
         dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, stride, padding, dilation, groups)
         self._output_padding = per_axis("output_padding", output_padding, len(self._spans), 0)
@@ -142,7 +179,7 @@ class ConvTranspose(_Convolution):
                 f"output_padding must be below the larger of stride and dilation, {limits}, but "
                 f"it is {output_padding!r}."
             )
-        self._draw(in_features, out_features, rng, bias, dtype)
+        self._draw(rng, bias, dtype, weight_init, bias_init, transposed=True)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = with_features(self, x, self._in_features)
@@ -165,9 +202,17 @@ class ConvTranspose(_Convolution):
         )
 
 
-def _padding(padding: int | Sequence[int] | str, spans: Shape, stride: Shape) -> Padding:
+def _padding(padding: PaddingLike, spans: Shape, stride: Shape) -> Padding:
     if not isinstance(padding, str):
-        return tuple((n, n) for n in per_axis("padding", padding, len(spans), 0))
+        axes = padding if isinstance(padding, Sequence) else [padding] * len(spans)
+        pairs: Any = [tuple(x) if isinstance(x, Sequence) else (x, x) for x in axes]
+        are_counts = all(len(x) == 2 and all(is_integer(n, 0) for n in x) for x in pairs)
+        if len(pairs) != len(spans) or not are_counts:
+            raise ValueError(
+                f"padding must be an integer from 0 up, or a tuple of {len(spans)} such or of "
+                f"pairs (before, after), one for each spatial axis. It is {padding!r}."
+            )
+        return tuple((int(before), int(after)) for before, after in pairs)
     if padding == "valid":
         return ((0, 0),) * len(spans)
     if padding != "same":
@@ -179,6 +224,11 @@ def _padding(padding: int | Sequence[int] | str, spans: Shape, stride: Shape) ->
             f"padding={tuple((span - 1) // 2 for span in spans)}."
         )
     return tuple(((span - 1) // 2, span // 2) for span in spans)
+
+
+def _shortest(padding: Padding) -> Shape | Padding:
+    before, after = zip(*padding, strict=True)
+    return before if before == after else padding
 
 
 @functools.partial(jax.jit, static_argnames="groups", inline=True)

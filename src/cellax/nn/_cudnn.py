@@ -1,25 +1,35 @@
 """Attention by cuDNN's fused kernel, which never holds all the scores."""
 
 import functools
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 
+from cellax.base.types import Arrays
 from cellax.nn._arrays import sharding_for, spec_of
 
 
 @functools.partial(jax.jit, static_argnames="causal", inline=True)
 def fused_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, seen: jax.Array | None, causal: bool
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    seen: jax.Array | None,
+    bias: jax.Array | None,
+    causal: bool,
 ) -> jax.Array:
-    """The first three are `(..., length, heads, width)`, and `seen` broadcasts to `(..., T, S)`."""
+    """Three arrays are `(..., length, heads, width)`, and two broadcast to `(..., heads, T, S)`.
+
+    With a `bias` there is always a `seen`.
+    """
     if query.dtype != key.dtype or query.dtype not in (jnp.bfloat16, jnp.float16):
         raise TypeError(
             "implementation='cudnn' needs inputs and weights that are all bfloat16 or all float16, "
             f"but the queries are {query.dtype} and the keys {key.dtype}. Cast the inputs, and "
             "call cx.view(model, dtype=jnp.bfloat16)."
         )
-    arrays = [query, key, value, *([] if seen is None else [seen])]
+    arrays = [query, key, value, *(x for x in (seen, bias) if x is not None)]
     attend, batch = functools.partial(_on_one_device, causal), spec_of(query)[:-3]
     if not (mesh := jax.typeof(query).sharding.mesh).explicit_axes:
         return attend(*arrays)
@@ -34,7 +44,12 @@ def fused_attention(
 
 
 def _on_one_device(
-    causal: bool, query: jax.Array, key: jax.Array, value: jax.Array, seen: jax.Array | None = None
+    causal: bool,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    seen: jax.Array | None = None,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     leading, lengths = query.shape[:-3], (query.shape[-3], key.shape[-3])
 
@@ -47,11 +62,23 @@ def _on_one_device(
     if seen is not None:
         # A query that sees nothing is shown every key, which keeps it finite, and is zeroed below.
         is_blind = ~seen.any(-1, keepdims=True)
-        rows = leading if any(size > 1 for size in seen.shape[:-2]) else seen.shape[:-2]
-        mask = jnp.broadcast_to(seen | is_blind, (*rows, *lengths)).reshape(-1, 1, *lengths)
+        is_shared = all(size == 1 for size in seen.shape[:-3])
+        last = (1 if bias is None else query.shape[-2], *lengths)
+        shape = (*(seen.shape[:-3] if is_shared else leading), *last)
+        mask = jnp.broadcast_to(seen | is_blind, shape).reshape(-1, *last)
+        if bias is not None:
+            bias = jnp.broadcast_to(bias if is_shared else _without_gradient(bias), shape)
+            limit = float(jnp.finfo(query.dtype).max)
+            bias = jnp.clip(bias, -limit, limit).astype(query.dtype).reshape(mask.shape)
     try:
         y = jax.nn.dot_product_attention(
-            flat(query), flat(key), flat(value), mask=mask, is_causal=causal, implementation="cudnn"
+            flat(query),
+            flat(key),
+            flat(value),
+            bias,
+            mask,
+            is_causal=causal,
+            implementation="cudnn",
         ).reshape(query.shape)
     except RuntimeError as error:
         error.add_note(
@@ -59,4 +86,18 @@ def _on_one_device(
             "sizes that cuDNN supports. Without that option it runs anywhere."
         )
         raise
-    return y if seen is None else jnp.where(is_blind[..., None], 0, y)
+    return y if seen is None else jnp.where(is_blind.swapaxes(-2, -3), 0, y)
+
+
+@jax.custom_jvp
+def _without_gradient(bias: jax.Array) -> jax.Array:
+    return bias
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: Arrays, tangents: Arrays) -> NoReturn:
+    # Some versions of JAX would give zeros for it.
+    raise TypeError(
+        "implementation='cudnn' gives bias a gradient only if it and mask are the same for the "
+        "whole batch. Leave out implementation, or use jax.lax.stop_gradient(bias)."
+    )

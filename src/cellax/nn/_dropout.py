@@ -1,40 +1,44 @@
 """Dropout."""
 
+from typing import Any, ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cellax.arguments.layers import as_array, check_python_bool, check_rate, check_rng
+from cellax.arguments.layers import as_array, check_rng, checked_rate
 from cellax.base.numerics import widened
 from cellax.core.kinds import Rng, State
 from cellax.nn._arrays import sharding_for, spec_of
-from cellax.trees.module import Module
+from cellax.nn._settings import Adjustable, Checks, Setting, is_training
 
 
-class Dropout(Module):
+class Dropout(Adjustable):
     """In training, zeroes each entry with probability `rate` and scales up the others.
 
     It keeps `rng`, and draws one key from it for each call. For a schedule or a sweep, `rate` may
     be a scalar `State`. That is kept as the cell `rate`, and is clipped to [0, 1] at each read.
+    A call needs `train`, unless it goes through `view(training=...)`.
 
     >>> print(cx.nn.Dropout(0.5, rng=cx.Rng(0))(jnp.ones(3), train=False))
     [1. 1. 1.]
     """
 
+    training: bool | None = None
+    rate = Setting[Any]()
+    _cx_checks: ClassVar[Checks] = {"rate": checked_rate}
+
     def __init__(self, rate: float | State, *, rng: Rng) -> None:
-        check_rate(rate)
+        self._rate = checked_rate(rate)
         check_rng(rng)
-        self._rate = None if isinstance(rate, State) else float(rate)
-        if isinstance(rate, State):
-            self.rate = rate
         self.rng = rng
 
-    def __call__(self, x: ArrayLike, *, train: bool) -> jax.Array:
-        check_python_bool(self, "train", train)
-        x = as_array("x", x)
-        if not train or self._rate == 0:
+    def __call__(self, x: ArrayLike, *, train: bool | None = None) -> jax.Array:
+        train, x = is_training(self, train), as_array("x", x)
+        fixed = self._rate if isinstance(self._rate, float) else None
+        if not train or fixed == 0:
             return x
-        if self._rate == 1:
+        if fixed == 1:
             return jnp.zeros_like(x)
         if not callable(self.rng):
             raise TypeError("A snapshot cannot draw keys. Call the live model, or use cx.pure.")
@@ -42,8 +46,8 @@ class Dropout(Module):
         sharding = sharding_for(x, *spec_of(x)) if any(spec_of(x)) else None
         share: ArrayLike
         divisor: ArrayLike
-        if self._rate is None:
-            share = jnp.clip(1 - widened(self.rate[...]), 0, 1)
+        if not isinstance(self._rate, float):
+            share = jnp.clip(1 - widened(self._rate[...]), 0, 1)
             # At a rate of 1 nothing is kept, but a division by 0 would make the gradient NaN.
             divisor = jnp.where(share == 0, 1, share).astype(jnp.result_type(x, 1.0))
         else:

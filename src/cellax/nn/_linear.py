@@ -10,6 +10,7 @@ from cellax.arguments.layers import (
     as_array,
     check_bias,
     check_dtype,
+    check_initializers,
     check_out_sharding,
     check_rng,
     check_sizes,
@@ -28,6 +29,7 @@ from cellax.nn._arrays import (
     uniform_within,
     vector_of,
 )
+from cellax.nn._settings import Setting
 from cellax.trees.module import Module
 from cellax.trees.views import uncast
 
@@ -43,6 +45,9 @@ class Linear(Module):
     (5, 2)
     """
 
+    in_features = Setting[int](lambda layer: layer.weight.shape[-1])
+    out_features = Setting[int](lambda layer: layer.weight.shape[-2])
+
     def __init__(
         self,
         in_features: int,
@@ -57,7 +62,7 @@ class Linear(Module):
         check_sizes(in_features=in_features, out_features=out_features)
         check_rng(rng)
         check_bias(bias)
-        _check_initializers(weight_init=weight_init, bias_init=bias_init)
+        check_initializers(weight_init=weight_init, bias_init=bias_init)
         is_drawn = weight_init is None or (bias and bias_init is None)
         check_dtype(dtype, jnp.floating if is_drawn else jnp.number)
         uniform = uniform_within(in_features**-0.5)
@@ -80,6 +85,9 @@ class Embed(Module):
     (2, 4)
     """
 
+    count = Setting[int](lambda layer: layer.weight.shape[-2])
+    features = Setting[int](lambda layer: layer.weight.shape[-1])
+
     def __init__(
         self,
         count: int,
@@ -91,7 +99,7 @@ class Embed(Module):
     ) -> None:
         check_sizes(count=count, features=features)
         check_rng(rng)
-        _check_initializers(weight_init=weight_init)
+        check_initializers(weight_init=weight_init)
         check_dtype(dtype, jnp.inexact if weight_init is None else jnp.number)
         self.weight = Param((weight_init or jax.random.normal)(rng(), (count, features), dtype))
 
@@ -128,12 +136,3 @@ def _rows(
     if is_narrow(table.dtype):
         (rows,) = with_gradients_to({0: look_up(table.astype(jnp.float32))}, [rows])
     return rows if dtype is None else rows.astype(dtype)
-
-
-def _check_initializers(**initializers: object) -> None:
-    for name, initializer in initializers.items():
-        if not (initializer is None or callable(initializer)):
-            raise TypeError(
-                f"{name} must be a function of (key, shape, dtype), such as "
-                f"jax.nn.initializers.zeros, not a {type(initializer).__name__}."
-            )

@@ -1,7 +1,9 @@
 """Normalising layers. They compute in at least float32, whatever the dtype of their input."""
 
+import functools
 import math
 from collections.abc import Hashable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,9 @@ from cellax.arguments.layers import (
     check_bias,
     check_divides,
     check_dtype,
-    check_python_bool,
-    check_range,
     check_sizes,
+    checked_axis_name,
+    checked_range,
     is_integer,
     with_features,
 )
@@ -24,20 +26,22 @@ from cellax.base.types import DType
 from cellax.base.wide_sums import with_gradients_to
 from cellax.core.kinds import Param, State
 from cellax.nn._arrays import Vector, along_features, at_least_float32, vector_of, widened
+from cellax.nn._settings import Adjustable, Checks, Setting, is_training
 from cellax.nn._windows import spatial_shape
-from cellax.trees.module import Module
 
 
-class _Norm(Module):
+class _Norm(Adjustable):
+    features, eps = Setting[int](), Setting[float]()
+    _cx_checks: ClassVar[Checks] = {"eps": functools.partial(checked_range, "eps")}
+
     def __init__(
         self, features: int, eps: float, affine: bool, bias: bool, dtype: DTypeLike
     ) -> None:
         check_sizes(features=features)
-        check_range("eps", eps)
         check_flag("affine", affine, "whether the layer has weights")
         check_bias(bias)
         check_dtype(dtype, jnp.number)
-        self._features, self._eps = features, eps
+        self._features, self._eps = features, checked_range("eps", eps)
         self.weight = Param(jnp.ones(features, dtype)) if affine else None
         self.bias = Param(jnp.zeros(features, dtype)) if affine and bias else None
 
@@ -111,6 +115,8 @@ class GroupNorm(_Norm):
     [-1.  1.  1. -1.]
     """
 
+    groups, rank = Setting[int](), Setting[int]()
+
     def __init__(
         self,
         groups: int,
@@ -149,7 +155,8 @@ class BatchNorm(_Norm):
     """Normalises each feature by the batch in training, and by running statistics otherwise.
 
     As in PyTorch, `momentum` is the weight of the new batch and `running_var` is unbiased. With
-    `axis_name`, the members of that `vmap` or `shard_map` together hold the batch.
+    `axis_name`, the members of that `vmap` or `shard_map` together hold the batch. A call needs
+    `train`, unless it goes through `view(training=...)`.
 
     `mask` has one entry for each row of features, and is true for those that count. The others
     may hold anything, and give zeros. If fewer than two rows count, the statistics stay.
@@ -160,7 +167,13 @@ class BatchNorm(_Norm):
     [1.] [1.5]
     """
 
-    _axis_name: Hashable = None  # Older pickles lack this attribute.
+    training: bool | None = None
+    momentum, axis_name = Setting[float](), Setting[Hashable]()
+    _cx_checks: ClassVar[Checks] = {
+        **_Norm._cx_checks,
+        "momentum": functools.partial(checked_range, "momentum", most=1),
+        "axis_name": checked_axis_name,
+    }
 
     def __init__(
         self,
@@ -174,17 +187,21 @@ class BatchNorm(_Norm):
         dtype: DTypeLike = jnp.float32,
     ) -> None:
         super().__init__(features, eps, affine, bias, dtype)
-        check_range("momentum", momentum, 1)
-        if not isinstance(axis_name, Hashable):
-            raise TypeError(f"axis_name must be a name or a tuple of names, not {axis_name!r}.")
-        self._momentum, self._axis_name = momentum, axis_name
+        self._momentum = checked_range("momentum", momentum, 1)
+        self._axis_name = checked_axis_name(axis_name)
         wide = at_least_float32(dtype)
         self.running_mean = State(jnp.zeros(features, wide), merge="mean")
         self.running_var = State(jnp.ones(features, wide), merge="mean")
         self.num_batches_tracked = State(0, merge="mean")
 
-    def __call__(self, x: ArrayLike, *, train: bool, mask: ArrayLike | None = None) -> jax.Array:
-        check_python_bool(self, "train", train)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The pickles of the first release lack this attribute.
+        super().__setstate__(state | {"_axis_name": state.get("_axis_name")})
+
+    def __call__(
+        self, x: ArrayLike, *, train: bool | None = None, mask: ArrayLike | None = None
+    ) -> jax.Array:
+        train = is_training(self, train)
         x, dtype = self._widened(x)
         counted = None if mask is None else _counted_rows(mask, x)
         x = _only(counted, x)

@@ -14,10 +14,13 @@ from cellax.arguments.layers import (
 )
 from cellax.core.kinds import Param, Rng
 from cellax.nn._arrays import affine, gathered, uniform_within, vector_of
+from cellax.nn._settings import Setting
 from cellax.trees.module import Module
 
 
 class _Recurrent(Module):
+    in_features = Setting[int](lambda layer: layer.weight_ih.shape[-1])
+    hidden = Setting[int](lambda layer: layer.weight_hh.shape[-1])
     _gates: int
 
     def __init__(

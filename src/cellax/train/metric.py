@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Self
 
 import jax
@@ -18,8 +18,7 @@ from cellax.core import refs
 from cellax.core.cell import Cell
 from cellax.core.kinds import State
 from cellax.core.merges import Extreme, Sum
-from cellax.core.protocol import describe, ref_of, stack_depths, traits
-from cellax.private_jax import internals
+from cellax.core.protocol import ref_of, traits
 from cellax.transforms.jit.jit import jit
 from cellax.trees.module import Module
 from cellax.trees.paths import cells, member_path
@@ -157,10 +156,12 @@ def _combined(old: jax.Array, part: jax.Array, reduce: str) -> jax.Array:
     return numerics.add_exactly(old, part)
 
 
-def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, float]:
+def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, Any]:
     """The value of each `Metric` in `tree` that got entries since its last reset, by path.
 
-    A stack's come for each member, as `members.3.loss`. All come in one transfer.
+    A stack's come for each member, as `members.3.loss`. All come in one transfer, as floats.
+    Under `jit` or `scan` it gives an array for every metric, which is NaN if there was no entry.
+    Under a map it raises, unless the mapped function made the metrics.
 
     >>> peak = cx.Metric("max")
     >>> cx.vmap(peak.add)(jnp.array([2.0, 5.0]))
@@ -171,40 +172,56 @@ def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, float]:
     if not isinstance(tree, type):  # `cells` warns of a class.
         check_live("tree", tree)
     tallies = cells(tree, Tally)
-    if tallies and not internals.is_eager():
-        raise RuntimeError(
-            f"metrics fetches values, such as that of {describe(next(iter(tallies.values())))}, so "
-            "call it outside every transform."
-        )
+    return (_fetched if refs.is_direct() else _in_program)(tallies, bool(reset))
+
+
+def _in_program(tallies: dict[str, Tally], reset: bool) -> dict[str, jax.Array]:
+    found: dict[str, jax.Array] = {}
+    wholes = _taken(list(tallies.values()), reset)
+    for (at, tally), whole in zip(tallies.items(), wholes, strict=True):
+        values, has_entries = _values(jnp, whole, tally)
+        values = jnp.where(has_entries, values, jnp.nan)
+        found |= {member_path(tally, at, i): values[i] for i in np.ndindex(values.shape)}
+    return found
+
+
+def _fetched(tallies: dict[str, Tally], reset: bool) -> dict[str, float]:
     by_devices = collections.defaultdict(list)
     for tally in tallies.values():
         by_devices[placement.everywhere(tally.sharding), tally.dtype].append(tally)
     fetched: dict[Tally, np.ndarray] = {}
     for (everywhere, dtype), group in by_devices.items():
         with jax.set_mesh(getattr(everywhere, "mesh", None)), placement.keeping(dtype):
-            flat = np.asarray(placement.put(_take(group, bool(reset)), everywhere), float)
+            flat = np.asarray(placement.put(_taken_flat(group, reset), everywhere), float)
         ends = np.cumsum([tally.size for tally in group])
         fetched.update(zip(group, np.split(flat, ends[:-1]), strict=True))
-    return dict(pair for at, tally in tallies.items() for pair in _named(at, tally, fetched[tally]))
+    found: dict[str, float] = {}
+    for at, tally in tallies.items():
+        values, has_entries = _values(np, fetched[tally].reshape(tally.shape), tally)
+        members = (i for i in np.ndindex(values.shape) if has_entries[i])
+        found |= {member_path(tally, at, i): float(values[i]) for i in members}
+    return found
 
 
-@jit(static_argnums=1)
-def _take(tallies: list[Tally], reset: bool) -> jax.Array:
-    values = [tally.get() for tally in tallies]
+def _taken(tallies: list[Tally], reset: bool) -> list[jax.Array]:
+    """The value of each tally, whole on each device."""
+    with refs.annotated_as(refs.Use.READ | refs.Use.REPORT):
+        values = [tally.get() for tally in tallies]
     for tally, value in zip(tallies, values, strict=True):
         if reset:
             tally.set(jnp.full_like(value, _EMPTY[tally.reduce].flat[0]))
-    whole = [jax.reshard(x, jax.P()) if numerics.is_explicit(jax.typeof(x)) else x for x in values]
-    return jnp.concatenate([x.ravel() for x in whole])
+    return [jax.reshard(x, jax.P()) if numerics.is_explicit(jax.typeof(x)) else x for x in values]
 
 
-def _named(path: str, tally: Tally, flat: np.ndarray) -> Iterator[tuple[str, float]]:
-    values = flat.reshape(tally.shape)
-    for index in np.ndindex(tally.shape[: len(stack_depths(tally, path))]):
-        if traits(tally).merge.is_sum:
-            total, count = values[index].sum(0)
-            value, has_entries = total / max(count, 1) if tally.reduce == "mean" else total, count
-        else:
-            value, has_entries = values[index], np.isfinite(values[index])
-        if has_entries:
-            yield member_path(tally, path, index), float(value)
+@jit(static_argnums=1)
+def _taken_flat(tallies: list[Tally], reset: bool) -> jax.Array:
+    return jnp.concatenate([x.ravel() for x in _taken(tallies, reset)])
+
+
+def _values(xp: ModuleType, whole: Any, tally: Tally) -> tuple[Any, Any]:
+    """For each member, its value and whether it has entries. `xp` is NumPy or `jax.numpy`."""
+    if not traits(tally).merge.is_sum:
+        return whole, xp.isfinite(whole)
+    sums = whole.sum(-2)
+    total, count = sums[..., 0], sums[..., 1]
+    return total / xp.maximum(count, 1) if tally.reduce == "mean" else total, count > 0

@@ -13,7 +13,8 @@ from cellax.core.opaque import is_opaque
 
 WHY_FROZEN = (
     "A module is frozen once __init__ returns, since a compiled step would not see the change. "
-    "Keep what changes in a cell, and pass modes such as train=True as arguments."
+    "Keep what changes in a cell, and pass modes such as train=True as arguments. cx.replace and "
+    "cx.view(model, training=...) give a copy that differs."
 )
 
 

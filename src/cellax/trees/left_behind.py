@@ -49,12 +49,16 @@ def warn_of_old_settings(tree: PyTree, twin: PyTree, path: str) -> None:
     nodes = list(_with_slow_copies(twin, "", follows))
     by_path, setting = dict(nodes), path.removeprefix(f"{at}.")
     for leaf_path, leaf in nodes:
-        is_a_copy = isinstance(leaf, View) or (isinstance(leaf, Cell) and leaf in follows)
-        if not is_a_copy or follows.get(source_of(leaf), source_of(leaf)) not in followed:
+        source = source_of(leaf) if isinstance(leaf, Cell) else None
+        if source is None or follows.get(source, source) not in followed:
             continue
+        is_a_copy = isinstance(leaf, View) or leaf in follows
         for owner in itertools.accumulate(paths.parts_of(leaf_path), join, initial=""):
             kept, is_its_class = join(owner, setting), isinstance(holder, type(by_path.get(owner)))
-            if is_its_class and kept in by_path and are_alike(by_path[kept], old):
+            if not (is_its_class and kept in by_path and are_alike(by_path[kept], old)):
+                continue
+            # A view that only sets `training` has the very same cells, where a tie has some.
+            if is_a_copy or set(_cells_of(by_path[owner]).values()) == followed:
                 warn(
                     f"'{path}' is replaced, but a slow copy or view keeps the old value, at "
                     f"'{kept}'. Make that one anew from the new model, or pass tied=False to let "

@@ -134,6 +134,8 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
     # A parent may also stand within other modules, which then need a copy too.
     parent_paths = [at for at, node, _ in paths.walk(tree) if id(node) in parents]
     holders = {id(node) for at in parent_paths for _, node in nodes_along(tree, at)} | set(parents)
+    if path and isinstance(owner := along[-2][1], Composite):
+        fn = functools.partial(_checked, owner, path.rpartition(".")[2], fn)
     replacer = _Replacer(path, fn, parents, holders, tied_in_members)
     twin = replacer.copy(tree, "")
     if not replacer.made:
@@ -147,6 +149,10 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
                 "a function that closes over it. Use a method, which a copy rebinds."
             )
     return twin
+
+
+def _checked(owner: Composite, name: str, fn: Change, node: PyTree) -> PyTree:
+    return owner._cx_checked(name, fn(node))
 
 
 class _Replacer(Copier):

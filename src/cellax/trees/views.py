@@ -1,4 +1,4 @@
-"""The same model with its weights in another dtype: `view` to read them so, `astype` to copy."""
+"""The same model in another dtype or mode: `view` shares its cells, and `astype` copies them."""
 
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from cellax.core.kinds import Param
 from cellax.core.nodes import COMPOSITE, join
 from cellax.core.opaque import Composite, hides_arrays
 from cellax.core.protocol import cell_like, describe, source_of, traits, views_in
-from cellax.core.reach import reachable_cells
+from cellax.core.reach import reachable, reachable_cells
 from cellax.core.view import View
 from cellax.trees import paths
 from cellax.trees.ancestors import record_copy
@@ -70,11 +70,20 @@ def stops_gradient(cell: Cell) -> bool:
     return any(isinstance(view, Viewed) and view._settings[1] for view in views_in(cell))
 
 
-def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False) -> T:
+def view(
+    tree: T,
+    *,
+    dtype: DTypeLike | None = None,
+    stop_gradient: bool = False,
+    training: bool | None = None,
+) -> T:
     """The same structure on the same cells, whose weights are read in `dtype` or without gradient.
 
     Weights are float `Param`s, and a slow copy's of them. All other cells are as they are, so
     statistics keep their dtype and keys advance. It copies no array, so make it where you need it.
+
+    `training` sets that attribute in each module whose class has it, as `Dropout` does. Of nested
+    views, the outermost one that gives it wins.
 
     >>> layer = cx.nn.Linear(2, 2, rng=cx.Rng(0))
     >>> narrow = cx.view(layer, dtype=jnp.bfloat16)
@@ -82,12 +91,23 @@ def view(tree: T, *, dtype: DTypeLike | None = None, stop_gradient: bool = False
     bfloat16 True
     """
     check_flag("stop_gradient", stop_gradient, "whether the weights get no gradient")
-    viewer = _Viewer(None if dtype is None else _float_dtype(dtype), bool(stop_gradient))
+    if numerics.is_traced(training):
+        refuse("training", training, "a Python bool, as a static argument of jit is")
+    check_flag("training", training, "whether the layers train")
+    viewer = _Viewer(
+        None if dtype is None else _float_dtype(dtype),
+        bool(stop_gradient),
+        None if training is None else bool(training),
+    )
     if isinstance(tree, Composite) and viewer.key in tree._cx_derived.views:
         return tree._cx_derived.views[viewer.key]
-    _require_cells(tree, "view")
+    is_only_a_mode = training is not None and dtype is None and not stop_gradient
+    if not (is_only_a_mode and isinstance(tree, Module)):  # A snapshot has a mode too.
+        _require_cells(tree, "view")
     twin = viewer.copy(tree, "")
-    refuse_originals(twin, viewer.weights, viewer.finished)
+    refuse_originals(twin, viewer.originals, viewer.finished)
+    if training is not None:
+        _refuse_old_modes(twin, viewer)
     # Equal views are one object, so they share their traces. During `__init__` a module may grow.
     for module, its_view in viewer.modules:
         if not isinstance(module, Module) or hasattr(module, "_cx_frozen"):
@@ -104,19 +124,26 @@ def viewed_like(cell: Cell, tree: T) -> T:
 
 
 class _Viewer(Copier):
-    def __init__(self, dtype: DType | None, stop_gradient: bool) -> None:
+    def __init__(
+        self, dtype: DType | None, stop_gradient: bool, training: bool | None = None
+    ) -> None:
         super().__init__(lambda _, leaf: leaf)
-        self.dtype, self.stop_gradient = dtype, stop_gradient
-        self.key = (dtype, stop_gradient)
+        self.dtype, self.stop_gradient, self.training = dtype, stop_gradient, training
+        self.key = (dtype, stop_gradient, training)
         self.modules: list[tuple[Composite, Composite]] = []
-        self.weights: set[int] = set()
-        self.finished: list[object] = []  # What may hold the weights themselves.
+        self.originals: set[int] = set()  # The weights and modules that the view shows otherwise.
+        self.finished: list[object] = []  # What may hold those themselves.
 
     def copy(self, node: PyTree, path: str) -> PyTree:
         if isinstance(node, Cell):
             return self.twins.setdefault(id(node), self._viewed(node))
         if isinstance(node, Composite) and self.key in node._cx_derived.views:
-            self.weights.update(id(c) for _, c in reachable_cells(node) if traits(c).is_weight)
+            if self.dtype is not None or self.stop_gradient:
+                self.originals.update(
+                    id(c) for _, c in reachable_cells(node) if traits(c).is_weight
+                )
+            if self.training is not None:
+                self.originals.update(id(x) for _, x, _ in paths.walk(node) if _has_a_mode(x))
             self.finished.append(node._cx_derived.views[self.key])
             return self.finished[-1]
         return super().copy(node, path)
@@ -126,7 +153,7 @@ class _Viewer(Copier):
         stops = self.stop_gradient and numerics.is_inexact(cell.dtype)
         if not (traits(cell).is_weight and (converts or stops)):
             return cell
-        self.weights.add(id(source_of(cell)))
+        self.originals.add(id(source_of(cell)))
         self.finished.append(viewed := Viewed(cell, self.dtype if converts else None, stops))
         return viewed
 
@@ -138,9 +165,32 @@ class _Viewer(Copier):
             for name, child in COMPOSITE.children(node)
         ]
         COMPOSITE.rebuild(node, children, twin)
+        if self.training is not None and _has_a_mode(node):
+            object.__setattr__(twin, "training", self.training)
+            self.originals.add(id(node))
         self.finished += [getattr(twin, name) for name in node._cx_unviewed]
         self.modules.append((node, twin))
         return twin
+
+
+def _refuse_old_modes(twin: PyTree, viewer: _Viewer) -> None:
+    for path, held in reachable(twin, viewer.originals, map(id, viewer.finished)):
+        if isinstance(held, Module):
+            raise TypeError(
+                f"training={viewer.training} would not reach the {type(held).__name__} that "
+                f"'{path}' closes over. Use a method, which a view rebinds."
+            )
+
+
+def _has_a_mode(node: object) -> bool:
+    if not (isinstance(node, Module) and hasattr(type(node), "training")):
+        return False
+    if callable(found := type(node).training) or isinstance(found, property):  # type: ignore[attr-defined]
+        raise TypeError(
+            f"view cannot set {type(node).__name__}.training, which is a method or a property. "
+            "Rename that, or make it a plain attribute of the class."
+        )
+    return True
 
 
 def astype(tree: T, dtype: DTypeLike) -> T:

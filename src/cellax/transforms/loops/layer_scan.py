@@ -1,7 +1,7 @@
 """`LayerScan`: a stack of layers that is called like a loop over them, and traced once."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 from cellax.arguments.checks import check_type
 from cellax.arguments.transforms import check_remat, check_unroll
@@ -21,7 +21,7 @@ class LayerScan(Stack):
     (2, 4)
     """
 
-    _options: dict[str, Any] = {}  # noqa: RUF012  # The defaults, for `LayerScan.of`.
+    _options: dict[str, Any] = {}  # noqa: RUF012  # Older pickles of `LayerScan.of` lack them.
 
     def __init__(
         self,
@@ -33,10 +33,23 @@ class LayerScan(Stack):
         memory: int | str | None = None,
         unroll: int | bool = 1,
     ) -> None:
-        check_unroll(unroll)
-        check_remat(remat, policy, memory)
-        self._options = {"remat": remat, "policy": policy, "memory": memory, "unroll": unroll}
+        self._options = _checked(remat, policy, memory, unroll)
         super().__init__(factory, count)
+
+    @classmethod
+    def of(
+        cls,
+        members: Iterable[PyTree],
+        *,
+        remat: int = 0,
+        policy: Policy | None = None,
+        memory: int | str | None = None,
+        unroll: int | bool = 1,
+    ) -> Self:
+        """As `Stack.of`, with the options of the constructor."""
+        options, layers = _checked(remat, policy, memory, unroll), super().of(members)
+        layers.__setstate__({"_options": options})
+        return layers
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
         def layer(x: T, member: Callable[..., T]) -> tuple[T, None]:
@@ -44,3 +57,11 @@ class LayerScan(Stack):
             return member(x, *args, **kwargs), None
 
         return scan(layer, x, self, **self._options)[0]
+
+
+def _checked(
+    remat: int, policy: Policy | None, memory: int | str | None, unroll: int | bool
+) -> dict[str, Any]:
+    check_unroll(unroll)
+    check_remat(remat, policy, memory)
+    return {"remat": remat, "policy": policy, "memory": memory, "unroll": unroll}

@@ -16,13 +16,15 @@ from cellax.runtime.repeats import run_loop
 from cellax.runtime.run import Pure, run
 from cellax.transforms.loops.members import Members
 from cellax.transforms.maps.axes import output_axis, result_axes, with_axis_on
-from cellax.transforms.maps.shared_writes import SharedWrite, uses_of_map
+from cellax.transforms.maps.shared_writes import SharedWrite, refuse_reports, uses_of_map
 
 
 def trace_member(fun: Callable[..., Any], members: Members, axis_name: Hashable = None) -> Program:
     call = functools.partial(members.call, fun)
     axes = [] if axis_name is None else [(axis_name, members.count)]
-    return trace(call, members.array_types, members.stand_ins, name_of(fun), axes)
+    program = trace(call, members.array_types, members.stand_ins, name_of(fun), axes)
+    refuse_reports(program)
+    return program
 
 
 class MappedCall:

@@ -22,7 +22,12 @@ from cellax.program.trace import Program, name_of, trace, types_of
 from cellax.runtime.run import run
 from cellax.transforms.loops.resolving import on_plain_cells, substitute_at, whole_state
 from cellax.transforms.maps.axes import leaf_axes, result_axes
-from cellax.transforms.maps.shared_writes import SharedWrite, is_copied_whole, uses_of_map
+from cellax.transforms.maps.shared_writes import (
+    SharedWrite,
+    is_copied_whole,
+    refuse_reports,
+    uses_of_map,
+)
 from cellax.transforms.transformed import Transformed
 from cellax.trees.stack.stack import unwrap
 
@@ -219,6 +224,7 @@ class _ShardedCall:
         return programs[0]
 
     def run(self, program: Program, out_specs: PyTree) -> Any:
+        refuse_reports(program)
         shared = [behind_placeholder(ref) for ref in program.refs]
         state = whole_state(program, shared, list(self.cell_specs))
         specs = [*[jax.P()] * len(shared), *self.cell_specs.values()]

@@ -8,6 +8,7 @@ from cellax.core import refs
 from cellax.core.merges import NO_MERGE, SPLIT_KEYS, Merge
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import SharedWriteError, Use
+from cellax.program.trace import Program
 
 
 class SharedWrite:
@@ -35,6 +36,16 @@ class SharedWrite:
     def refusal(self, what: str) -> SharedWriteError:
         return SharedWriteError(
             f"{self._name} is shared by all {self._members}, and {what}. {self._remedy}"
+        )
+
+
+def refuse_reports(program: Program) -> None:
+    if any(use & Use.REPORT for use in program.uses):
+        shared = zip(program.refs, program.uses, strict=False)
+        name = next((describe(r) for r, use in shared if use & Use.REPORT), "a member's metric")
+        raise RuntimeError(
+            f"{program.name} calls metrics on {name}, but it runs under a map, whose members do "
+            "not see each other's entries. Call metrics after the map."
         )
 
 

@@ -131,6 +131,11 @@ def choice_of(index: Index, count: int) -> Choice:
                 "stack[start + jnp.arange(length)]."
             )
         return range(count)[index]
+    if index is ...:
+        raise TypeError(
+            "A Stack has no value of its own. Read a weight that is computed, such as a "
+            "WeightNorm, through a member: stack[i].weight[...]."
+        )
     rows = _as_array(index, count)
     if numerics.is_traced(rows):
         return rows
