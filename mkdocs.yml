@@ -17,6 +17,7 @@ nav:
       - freezing.md
       - per-example-gradients.md
       - populations.md
+      - generative.md
       - threads.md
       - scaling.md
       - cluster.md

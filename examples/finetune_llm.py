@@ -23,6 +23,7 @@ import cellax as cx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTED = ["layers.self_attn.q_proj", "layers.self_attn.v_proj"]
+PADDING = -1  # It fills a short row, and is no token of any model.
 
 
 class Adapted(cx.Module):
@@ -69,16 +70,21 @@ class Trainer(cx.Module):
         self.step = cx.jit(cx.atomic(self._step), memory=memory)
         self.evaluate = cx.jit(self._evaluate, memory=memory)
 
-    def loss(self, tokens: jax.Array) -> jax.Array:
-        model = cx.view(self.model, dtype=self.dtype)
-        logits = cx.vmap(model)(tokens[:, :-1]).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    def loss(self, tokens: jax.Array, per_row: jax.Array | None = None) -> jax.Array:
+        """The mean over real tokens. For a piece of a batch, give the whole batch's `per_row`."""
+        model, ids = cx.view(self.model, dtype=self.dtype), jnp.maximum(tokens, 0)
+        logits = cx.vmap(model)(ids[:, :-1]).astype(jnp.float32)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:])
+        per_row = targets_per_row(tokens) if per_row is None else per_row
+        return losses.sum(1, where=tokens[:, 1:] != PADDING).mean() / per_row
 
     def _step(self, tokens: jax.Array) -> jax.Array:
-        return self.opt.minimize(self.loss, tokens, microbatch=self.microbatch)
+        per_row = targets_per_row(tokens)
+        return self.opt.minimize(self.loss, tokens, per_row, microbatch=self.microbatch)
 
     def _evaluate(self, tokens: jax.Array) -> jax.Array:
-        return cx.smap(self.loss, reduce="mean")(tokens[:, None])
+        mean_loss = cx.smap(self.loss, in_axes=(0, None), reduce="mean")
+        return mean_loss(tokens[:, None], targets_per_row(tokens))
 
     def merged(self) -> Llama:
         """The model with its adapters added into the weights. The trainer is not changed."""
@@ -86,6 +92,10 @@ class Trainer(cx.Module):
         for path in self.adapted:
             model = cx.replace(model, path, Adapted.merged)
         return model
+
+
+def targets_per_row(tokens: jax.Array) -> jax.Array:
+    return jnp.maximum((tokens[:, 1:] != PADDING).sum(), 1) / len(tokens)
 
 
 def read_text(path: Path) -> str:
@@ -105,7 +115,7 @@ def read_text(path: Path) -> str:
 
 
 def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts the tokens into rows, and holds out the last tenth of them, but at most 32."""
+    """Cuts the tokens into rows, and holds out the last tenth of the full ones, but at most 32."""
     count = len(tokens) // (length + 1)
     if count < 2:
         raise ValueError(
@@ -114,7 +124,9 @@ def split_rows(tokens: list[int], length: int) -> tuple[np.ndarray, np.ndarray]:
         )
     rows = np.array(tokens[: count * (length + 1)], np.int32).reshape(count, -1)
     held_out = min(max(count // 10, 1), 32)
-    return rows[:-held_out], rows[-held_out:]
+    rest = tokens[rows.size :]
+    padded = [np.int32(rest + [PADDING] * (length + 1 - len(rest)))] if len(rest) > 1 else []
+    return np.vstack([rows[:-held_out], *padded]), rows[-held_out:]
 
 
 def make_empty_folder(folder: Path) -> None:

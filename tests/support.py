@@ -72,6 +72,8 @@ def temp_bytes(fn, *args):
 
 
 class Bag(cx.Module):
+    training = None
+
     def __init__(self, **attributes):
         for name, value in attributes.items():
             setattr(self, name, value)

@@ -329,7 +329,7 @@ TRAINING = [
     ("cx.Metric().add(np.arange(6).reshape(2, 3), x > 3)", "a mask of rows needs mask[:, None]",
      {"k = cx.Metric(); k.add(np.arange(6).reshape(2, 3), (x > 3)[:, None]); cx.metrics([k])['0']":
       4}),
-    ("k = cx.Metric(); cx.vmap(lambda _: cx.metrics([k]))(x)", "so call it outside every transform",
+    ("k = cx.Metric(); cx.vmap(lambda _: cx.metrics([k]))(x)", "Call metrics after the map",
      {"k = cx.Metric(); cx.vmap(k.add)(x); cx.metrics([k])['0']": 3.5}),
     ("cx.Normalize('meanstd').update(x * 1j)", "Split complex ones into two features",
      {"cx.Normalize('meanstd', shape=2)(np.stack([(z := x * 1j).real, z.imag], -1), True)[0]":
@@ -340,6 +340,20 @@ TRAINING = [
 ]
 
 LAYERS = [
+    ("nn.Dropout(1.0, rng=rng)(x)", "Call it with train=True or train=False",
+     {"nn.Dropout(1.0, rng=rng)(x, train=False)": [3, 4],
+      "cx.view(nn.Dropout(1.0, rng=rng), training=True)(x)": [0, 0]}),
+    ("nn.SpectralNorm(cx.Param(x[None]), rng=rng)[0]", "or training=False to leave u and v alone",
+     {"cx.view(nn.SpectralNorm(cx.Param(x[None]), rng=rng), training=False)[0]": [0.6, 0.8]}),
+    ("cx.replace(pair(), 'w', nn.WeightNorm).w[...]", "through a member: stack[i].weight[...]",
+     {"cx.replace(pair(), 'w', nn.WeightNorm)[1].w[...]": [3, 4]}),
+    ("d = nn.Dropout(1.0, rng=rng); cx.view(Bag(d=d, run=lambda x: d(x)), training=True)",
+     "Use a method, which a view rebinds",
+     {"d = nn.Dropout(1.0, rng=rng); cx.view(Bag(d=d, run=d.__call__), training=True).run(x)":
+      [0, 0]}),
+    ("cx.view(type('M', (Scale,), {'training': Scale.loss})(), training=True)",
+     "Rename that, or make it a plain attribute",
+     {"cx.view(type('M', (Scale,), {'training': None})(), training=True).training": True}),
     ("nn.Dropout(0.5, rng=jax.random.key(0))", "Pass cx.Rng(seed_or_key)",
      {"nn.Dropout(0.5, rng=cx.Rng(jax.random.key(0))).rng() == rng()": True}),
     ("cx.jit(nn.Dropout(1, rng=rng))(x, train=True)", "Under jit, pass static_argnames=",
@@ -442,6 +456,7 @@ CASES = [*CELLS, *TREES, *STACKS, *TRANSFORMS, *MAPS, *CAPTURE, *TRAINING, *LAYE
 
 # Words of the advice that has no row, by the reason.
 WITHOUT_A_ROW = {
+    "tests/nn/test_cudnn.py follows it": ["or use jax.lax.stop_gradient(bias)"],
     "tests/test_jax_errors.py follows it": [
         "use cx.pure(fn, model)(values) in place of cx.write",
         "Use cx.grad or cx.vjp, or read the cell outside",

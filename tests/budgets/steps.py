@@ -14,6 +14,12 @@ import cellax as cx
 ROWS, WIDTH, HIDDEN, WORDS = 256, 8, 64, 4096
 MODELS = ["unrolled", "layers", "jitted", "jax.jit", "checkpointed", "branching", "recurrent"]
 
+COMPUTED = {
+    "WeightNorm": lambda w, _: cx.nn.WeightNorm(w),
+    "SpectralNorm": lambda w, rng: cx.nn.SpectralNorm(w, rng=rng),
+    "Parametrized": lambda w, _: cx.nn.Parametrized(jnp.tanh, w),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class StepCase:
@@ -30,6 +36,8 @@ class StepCase:
     donate: bool
     large: str | None  # An array that only pieces make smaller: "logits" or "scores".
     share: float  # The budget, as a share of what the step needs with nothing recomputed.
+    weight: str | None  # The class that computes one weight of each layer.
+    mode: str  # What says that the layers train: each "call", or a "view".
 
 
 def draw_step(seed, **fixed):
@@ -53,6 +61,8 @@ def draw_step(seed, **fixed):
     pick("share", rng.random())
     # Only on one device does every row see every other.
     pick("large", None, None, "logits", "logits" if axes else "scores")
+    weight = pick("weight", None, None, None, "WeightNorm", "SpectralNorm", "Parametrized")
+    pick("mode", "view", "view" if weight == "SpectralNorm" else "call")
     return StepCase(**fields)
 
 
@@ -60,6 +70,8 @@ class Layer(cx.Module):
     def __init__(self, case, rng, heard):
         self.case, self.heard = case, heard
         self.up = cx.nn.Linear(WIDTH, HIDDEN, rng=rng)
+        if case.weight:
+            self.up = cx.replace(self.up, "weight", lambda w: COMPUTED[case.weight](w, rng))
         self.down = cx.nn.Linear(HIDDEN, WIDTH, rng=rng)
         self.norm = cx.nn.BatchNorm(HIDDEN) if case.norm else None
         self.dropout = cx.nn.Dropout(0.25, rng=rng) if case.dropout else None
@@ -70,14 +82,16 @@ class Layer(cx.Module):
 
     def __call__(self, x):
         self.calls.addupdate(1)
+        train = True if self.case.mode == "call" else None
         if self.attention:
-            x = x + self.attention(x, causal=True).astype(x.dtype) / 4
+            bias = None if train else jnp.arange(len(x)) / len(x)
+            x = x + self.attention(x, causal=True, bias=bias).astype(x.dtype) / 4
         hidden = self.up(x)
         if self.norm:
-            hidden = self.norm(hidden, train=True)
+            hidden = self.norm(hidden, train=train)
         hidden = jnp.sin(jnp.tanh(hidden) * self._call_back(jax.lax.stop_gradient(hidden).mean()))
         if self.dropout:
-            hidden = self.dropout(hidden, train=True)
+            hidden = self.dropout(hidden, train=train)
         return x + self.down(jax.nn.softplus(hidden)).astype(x.dtype) / 4
 
     def _call_back(self, value):
@@ -146,6 +160,7 @@ class Learner(cx.Module):
 
     def _loss(self, net, x):
         net = cx.view(net, dtype=jnp.float16) if self.case.view else net
+        net = cx.view(net, training=True) if self.case.mode == "view" else net
         if self.case.axes == "manual":
             net = cx.shard_map(net.__call__, in_specs=P("d"), out_specs=P("d"))
         return jnp.mean(net(x) ** 2)

@@ -16,18 +16,22 @@ from cellax.memory import rewrite
 SOAK_SEEDS = range(1000, 1000 + int(24 * float(os.environ.get("CELLAX_SOAK") or 0)))
 SMALL = {"depth": 4, "gradients": 1, "dropout": False, "norm": False, "view": False}
 SMALL |= {"axes": None, "callback": None, "microbatch": None, "atomic": False, "share": 0.7}
-SMALL |= {"large": None}
+SMALL |= {"large": None, "weight": None, "mode": "call"}
 QUICK = [
     {"model": "jitted", "callback": "debug", "norm": True, "atomic": True, "share": 0.8},
     {"model": "layers", "depth": 9, "dropout": True, "view": True, "microbatch": 128},
     {"model": "recurrent", "depth": 11, "gradients": 2, "axes": "auto", "share": 0.01},
     {"model": "branching", "axes": "manual"},
     {"model": "checkpointed", "axes": "explicit"},
+    {"model": "layers", "depth": 9, "weight": "SpectralNorm", "mode": "view", "dropout": True},
+    {"model": "unrolled", "weight": "WeightNorm", "mode": "view", "norm": True, "view": True},
+    {"model": "recurrent", "depth": 9, "weight": "SpectralNorm", "mode": "view", "axes": "manual"},
 ]
 IN_PIECES = [
     {"model": "jitted", "large": "logits", "atomic": True, "view": True, "dropout": True},
     {"model": "layers", "large": "scores", "callback": "debug", "microbatch": 128, "depth": 2},
     {"model": "unrolled", "large": "logits", "axes": "manual"},
+    {"model": "unrolled", "large": "scores", "weight": "Parametrized", "mode": "view"},
     {"model": "layers", "large": "logits", "axes": "auto"},
 ]
 

@@ -222,6 +222,21 @@ def test_fine_tuning_lowers_the_held_out_loss_and_saves_and_exports_that(
     assert ours == theirs | {"dtype": "float32", "torch_dtype": "float32"}
 
 
+@pytest.mark.long
+def test_with_padding_the_loss_is_the_mean_over_real_tokens_in_any_microbatches(folder):
+    rows, held_out = finetune_llm.split_rows(list(range(1, 8)) * 4 + [3, 5], 8)
+    assert len(held_out) == 1 and rows[-1].tolist() == [7, 3, 5, *[finetune_llm.PADDING] * 6]
+    real = [row[row >= 0] for row in rows]
+    losses = [cross_entropy(reference_logits(folder, row[:-1]), row[1:]) for row in real]
+    expected, weights = np.average(losses, weights=[8, 8, 2]), []
+    for microbatch in None, 2:
+        trainer = finetune_llm.Trainer(Llama.from_folder(folder), 0, 0.1, microbatch, 1)
+        assert trainer.evaluate(rows) == pytest.approx(expected, abs=1e-4)
+        assert trainer.step(rows)[0] == pytest.approx(expected, abs=1e-4)
+        weights.append(cx.read(trainer.opt.state[1][0].mu))
+    assert_close(*weights)
+
+
 def test_in_bfloat16_every_product_is_narrow_and_the_loss_is_not(folder):
     trainer = finetune_llm.Trainer(Llama.from_folder(folder), 2, 0.1, 1, 1, "bfloat16")
     program = jax.make_jaxpr(trainer.loss)(np.zeros((1, 4), "int32"))

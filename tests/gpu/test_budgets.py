@@ -20,6 +20,7 @@ LOOPS = [
     {"kind": "layers", "axes": "auto", "unroll": 1, "shared": None, "stacked": "weights"},
 ]
 SMALL = {"gradients": 1, "dropout": False, "norm": False, "view": False, "microbatch": None}
+SMALL |= {"weight": None}
 STEPS = [
     SMALL | {"model": "unrolled", "depth": 4, "axes": None, "atomic": False, "share": 0.8},
     SMALL | {"model": "layers", "depth": 9, "axes": "auto", "atomic": True, "share": 0.5},

@@ -63,6 +63,24 @@ def check_attention_is_kept(scanned, count, share):
     assert forward_kernels(made) == forward_kernels(plain), "Attention is recomputed"
 
 
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_cudnn_takes_a_bias_that_is_shared_and_learned_or_fixed_beside_a_mask(is_learned):
+    def build():
+        options = {"rng": cx.Rng(0), "dtype": jnp.bfloat16, "implementation": "cudnn"}
+        bias = (cx.Param if is_learned else cx.State)(jnp.zeros((HEADS, 128, 128)))
+        return cx.nn.MultiheadAttention(WIDTH, HEADS, **options), bias
+
+    def loss(x):
+        mask = None if is_learned else x[:, None, :, 0] > 0
+        return attention(x, bias=bias[...], mask=mask, causal=True).astype(jnp.float32).sum()
+
+    with jax.set_mesh(gpus()), without_cudnn():
+        attention, bias = model = cx.lazy(build)
+        x = array_on(jax.P(), 4, 128, WIDTH, dtype="bfloat16")
+        made = compiled(cx.grad(loss, wrt=model), x, flags=NO_LIBRARIES)
+    assert 'custom_call_target="__cudnn$fmhaScaleBiasSoftmaxBackward"' in made.text
+
+
 def test_xlas_attention_fits():
     fitted("xla", scanned=True, count=1, share=0.3)
 

@@ -14,7 +14,7 @@ from gpu.drawing import draw_step, learner_of, mesh_of, seeds
 
 # The twin in plain JAX has none of these features.
 PLAIN = {"dropout": False, "norm": False, "view": False, "microbatch": None, "atomic": False}
-PLAIN |= {"gradients": 1, "depth": 3}
+PLAIN |= {"gradients": 1, "depth": 3, "weight": None}
 SHAPES = {"up": (HIDDEN, WIDTH), "up_bias": (HIDDEN,), "down": (WIDTH, HIDDEN), "bias": (WIDTH,)}
 TWINS = [
     ("unrolled", "auto", False),
@@ -81,6 +81,7 @@ def test_collectives_are_those_of_plain_jax(model, axes, is_sharded):
 
 
 EVERYTHING = {"dropout": True, "norm": True, "view": True, "microbatch": 128, "gradients": 1}
+EVERYTHING |= {"weight": "SpectralNorm", "mode": "view"}
 STEPS = [
     EVERYTHING | {"model": "layers", "axes": None},
     EVERYTHING | {"model": "recurrent", "axes": "manual"},

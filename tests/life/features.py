@@ -149,7 +149,9 @@ def stack(site, member=None):
 
     # Of a single member, `Stack.of` cannot tell which cells are shared.
     if count > 1 and site.chance.random() < 0.3:
-        name, real = "Stack.of", cx.Stack.of([factory() for _ in range(count)])
+        given = [factory() for _ in range(count)]
+        real = cx.LayerScan.of(given, remat=1) if seed % 2 else cx.Stack.of(given)
+        name = f"{type(real).__name__}.of"
     else:
         kind = site.chance.choice([cx.Stack, cx.LayerScan])
         name, real = kind.__name__, kind(factory, count)
@@ -275,6 +277,7 @@ def views(chance, tree):
 
     def make(parts):
         whole = _nested(cx.view, real := parts["model"], layers)
+        whole = cx.view(whole, training=False)  # It must change nothing that the checks see.
         return Bag(
             whole=whole,
             rows=[at(whole, *names)[index] for names, index in rows.items()],

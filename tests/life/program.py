@@ -11,7 +11,7 @@ def children(node):
     if isinstance(node, dict):
         return node
     if isinstance(node, cx.Module):
-        return {name: child for name, child in vars(node).items() if not name.startswith("_")}
+        return {n: child for n, child in vars(node).items() if n[0] != "_" and n != "training"}
     if isinstance(node, tuple):
         return node._asdict()
     return {str(i): child for i, child in enumerate(node)}

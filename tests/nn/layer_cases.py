@@ -5,6 +5,7 @@ import functools
 import inspect
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import cellax as cx
@@ -20,6 +21,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     call: dict = dataclasses.field(default_factory=dict)
     tied: bool = False  # Whether the input has many equal entries.
+    weight: tuple = ()  # What stands for `weight`: the name of a class, its axis, and `training`.
 
     def build(self, **more):
         make = getattr(cx.nn, self.layer)
@@ -27,7 +29,16 @@ class Case:
             return functools.partial(make, window=self.args[0], **self.options)
         more["rng"] = cx.Rng(0)
         taken = {k: v for k, v in more.items() if k in inspect.signature(make).parameters}
-        return make(*self.args, **self.options, **taken)
+        layer = make(*self.args, **self.options, **taken)
+        if not self.weight:
+            return layer
+        name, axis, training = self.weight
+        computed = {
+            "WeightNorm": lambda w: cx.nn.WeightNorm(w, axis=axis),
+            "SpectralNorm": lambda w: cx.nn.SpectralNorm(w, axis=axis, rng=more["rng"]),
+            "Parametrized": lambda w: cx.nn.Parametrized(jax.nn.softplus, w),
+        }
+        return cx.view(cx.replace(layer, "weight", computed[name]), training=training)
 
     def run(self, layer, inputs):
         """The outputs, as a tuple."""
@@ -39,6 +50,8 @@ class Case:
 ROWS = np.array([[1, 1, 0], [0, 1, 1]], bool)
 KEYS = np.array([[[1, 1, 0, 1]], [[0, 1, 1, 0]]], bool)
 BLIND_ROW = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)
+SCORES = np.random.default_rng(0).normal(size=(2, 3, 3)).astype(np.float32)
+HIDING = np.where(BLIND_ROW, SCORES, -np.inf)
 TRAIN, EVALUATE = {"train": True}, {"train": False}
 
 CASES = {
@@ -106,6 +119,19 @@ CASES = {
     "attention-shared": Case("MultiheadAttention", (4, 2), [(2, 3, 4), (5, 4)]),
     "attention-blind": Case(
         "MultiheadAttention", (4, 2), [(2, 3, 4)], call={"mask": BLIND_ROW, "causal": True}
+    ),
+    "attention-bias": Case("MultiheadAttention", (4, 2), [(2, 3, 4)], call={"bias": SCORES}),
+    "attention-hiding-bias": Case(
+        "MultiheadAttention", (4, 2), [(3, 4)], call={"bias": HIDING, "causal": True}
+    ),
+    "conv-pairs": Case("Conv", (2, 3, (3, 2)), [(2, 4, 5, 2)], {"padding": ((2, 0), (0, 1))}),
+    "parametrized": Case("Linear", (3, 2), [(2, 3)], weight=("Parametrized", None, None)),
+    "weight-norm": Case("Linear", (3, 2), [(2, 3)], weight=("WeightNorm", 0, None)),
+    "weight-norm-conv": Case("Conv", (2, 3, (3,)), [(2, 5, 2)], weight=("WeightNorm", 2, None)),
+    "spectral": Case("Linear", (4, 3), [(2, 4)], weight=("SpectralNorm", 0, True)),
+    "spectral-evaluated": Case("Conv", (2, 3, (2,)), [(4, 2)], weight=("SpectralNorm", 0, False)),
+    "spectral-transpose": Case(
+        "ConvTranspose", (2, 3, (2, 2)), [(2, 3, 3, 2)], weight=("SpectralNorm", 1, True)
     ),
 }
 

@@ -83,9 +83,9 @@ def test_dtypes_of_live_layers_and_snapshots(name):
         narrow = jax.make_jaxpr(
             lambda: call(jnp.bfloat16, jnp.bfloat16, not case.call.get("train"))
         )()
-    assert {aval.dtype for aval in narrow.out_avals} | set(products_in(narrow)) == {
-        jnp.dtype(jnp.bfloat16)
-    }
+    assert {aval.dtype for aval in narrow.out_avals} == {jnp.dtype(jnp.bfloat16)}
+    if "SpectralNorm" not in case.weight:  # Its power iteration is in float32.
+        assert set(products_in(narrow)) <= {jnp.dtype(jnp.bfloat16)}
     follows_input = case.layer.endswith(("Norm", "pool", "Dropout"))
     for y in jax.eval_shape(lambda: call(jnp.bfloat16, jnp.float32)):
         assert y.dtype == (jnp.bfloat16 if follows_input else jnp.float32)

@@ -1,6 +1,7 @@
 """`implementation="cudnn"`, against the default. With no GPU, JAX's own kernel stands in."""
 
 import contextlib
+import functools
 import pickle
 
 import jax
@@ -16,6 +17,9 @@ HAS_GPU = jax.default_backend() == "gpu"
 F, T, S = 32, 16, 24
 KEYS = (np.arange(S) < np.array([[9], [S]]))[:, None, :]
 BLIND_ROWS = np.random.default_rng(0).random((2, T, T)) < np.arange(T)[:, None] % 4 / 3
+DISTANCES = -np.abs(np.arange(T)[:, None] - np.arange(T)) * np.array([0.5, 0.1])[:, None, None]
+FIRST_KEY_HIDDEN = np.where((np.arange(T) == 0) & (DISTANCES < -0.2), -np.inf, DISTANCES)
+FIRST_KEY_HIDDEN[0, 0, 0] = -np.inf  # With causal, that row of one head sees nothing.
 
 # The shapes of x and context, and the call's options.
 CASES = {
@@ -25,6 +29,8 @@ CASES = {
     "padded-keys": ([(2, T, F), (2, S, F)], {"mask": KEYS}),
     "blind-rows": ([(2, T, F)], {"mask": BLIND_ROWS, "causal": True}),
     "one-mask": ([(2, T, F), (2, S, F)], {"mask": np.tri(T, S, S - T, dtype=bool)}),
+    "bias": ([(2, T, F)], {"bias": FIRST_KEY_HIDDEN, "causal": True}),
+    "bias-and-mask": ([(2, T, F)], {"bias": DISTANCES[0], "mask": BLIND_ROWS}),
     "shared-context": ([(2, 2, T, F), (S, F)], {"mask": KEYS}),
 }
 
@@ -103,12 +109,13 @@ def calls(monkeypatch):
     """Runs JAX's own attention in place of cuDNN's, on operands that cuDNN would take."""
     made, real = [], jax.nn.dot_product_attention
 
-    def stand_in(query, key, value, *, mask, is_causal, implementation):
+    def stand_in(query, key, value, bias, mask, *, is_causal, implementation):
         assert implementation == "cudnn" and query.ndim == 4 and len(key) == len(query)
-        lengths = query.shape[1], key.shape[1]
-        assert mask is None or mask.shape in [(1, 1, *lengths), (len(query), 1, *lengths)]
+        last = 1 if bias is None else query.shape[2], query.shape[1], key.shape[1]
+        assert mask is None or mask.shape in [(1, *last), (len(query), *last)]
+        assert bias is None or (bias.shape, bias.dtype) == (mask.shape, query.dtype)
         made.append((mask is not None, is_causal))
-        return real(query, key, value, mask=mask, is_causal=is_causal)
+        return real(query, key, value, bias, mask, is_causal=is_causal)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     cx.nn._cudnn.fused_attention.clear_cache()
@@ -122,7 +129,26 @@ def calls(monkeypatch):
 def test_what_is_handed_to_the_kernel(name, sharded, calls):
     check(name, "bfloat16", sharded)
     options = CASES[name][1]
-    assert set(calls) == {("mask" in options, "causal" in options)}
+    assert set(calls) == {("mask" in options or "bias" in options, "causal" in options)}
+
+
+def test_a_bias_has_a_gradient_only_if_the_whole_batch_shares_it(calls):
+    x = normal(2, T, F)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def gradient(implementation, stops, mask=None):
+        layer = cx.view(attention(implementation), dtype="bfloat16")
+        use = jax.lax.stop_gradient if stops else jnp.asarray
+
+        def loss(b):
+            return jnp.sin(layer(x.astype("bfloat16"), bias=use(b), mask=mask)).sum()
+
+        return {"bias": jax.grad(lambda b: loss(b).astype(float))(DISTANCES)}
+
+    assert_alike(gradient("cudnn", False), gradient(None, False))
+    with pytest.raises(TypeError, match="same for the whole batch"):
+        gradient("cudnn", False, BLIND_ROWS)
+    assert not gradient("cudnn", True, BLIND_ROWS)["bias"].any()
 
 
 @pytest.mark.long

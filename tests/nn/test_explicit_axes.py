@@ -45,12 +45,22 @@ CASES = {
     "attention": Case("MultiheadAttention", (4, 2), [TOKENS], call={"causal": True}),
     "attention-masked": Case("MultiheadAttention", (4, 2), [TOKENS] * 2, call={"mask": PAIRS}),
     "attention-shared": Case("MultiheadAttention", (4, 2), [TOKENS, (5, 4)]),
+    "attention-bias": Case(
+        "MultiheadAttention",
+        (4, 2),
+        [TOKENS],
+        call={"bias": np.where(PAIRS, 0.5, -np.inf)[:, None]},
+    ),
+    "parametrized": Case("Linear", (4, 8), [TOKENS], weight=("Parametrized", None, None)),
+    "weight-norm": Case("Conv", (4, 8, (2,)), [TOKENS], weight=("WeightNorm", 0, None)),
+    "spectral": Case("Linear", (4, 8), [TOKENS], weight=("SpectralNorm", 0, True)),
+    "spectral-conv": Case("Conv", (4, 8, (2,)), [TOKENS], weight=("SpectralNorm", 1, True)),
 }
 
 
 def along(axis):
     def rule(path, cell):
-        if cell.ndim == 0 or axis is None:
+        if cell.ndim == 0 or axis is None or cell.shape[min(axis, cell.ndim - 1)] == 1:
             return P()
         return P(*[None] * min(axis, cell.ndim - 1), "data")
 

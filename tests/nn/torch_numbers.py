@@ -11,11 +11,22 @@ def rank_of(case):
     return len(case.args[-1]) if case.layer in SPATIAL else case.options["rank"]
 
 
+def has_pairs(case):
+    return np.ndim(case.options.get("padding")) == 2
+
+
+def our_name(case, name):
+    first = "parts.0" if "Parametrized" in case.weight else "weight"
+    ours = {"original": first, "original0": "g", "original1": "v", "0._u": "u", "0._v": "v"}
+    part = name.removeprefix("parametrizations.weight.")
+    return name if part == name else f"weight.{ours[part]}"
+
+
 def build(nn, case):
     name, options = case.layer, {k: v for k, v in case.options.items() if k != "rank"}
     if name in SPATIAL:
         name = {"max_pool": "MaxPool", "avg_pool": "AvgPool"}.get(name, name) + f"{rank_of(case)}d"
-    if options.get("padding") == "valid":
+    if options.get("padding") == "valid" or has_pairs(case):
         options["padding"] = 0
     if name in ("LayerNorm", "RMSNorm"):
         options["elementwise_affine"] = options.pop("affine", True)
@@ -24,7 +35,14 @@ def build(nn, case):
     if name == "MultiheadAttention":
         options["batch_first"] = True
     name = {"Embed": "Embedding", "BatchNorm": "BatchNorm1d"}.get(name, name)
-    return getattr(nn, name)(*case.args, **options).double().train(case.call.get("train", True))
+    layer = getattr(nn, name)(*case.args, **options).double()
+    kind, axis, training = case.weight or (None, None, case.call.get("train"))
+    if kind == "Parametrized":
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Softplus())
+    elif kind:
+        apply = {"WeightNorm": "weight_norm", "SpectralNorm": "spectral_norm"}[kind]
+        getattr(nn.utils.parametrizations, apply)(layer, dim=axis)
+    return layer.train(training is not False)
 
 
 def run(torch, case, layer, inputs):
@@ -42,10 +60,16 @@ def run(torch, case, layer, inputs):
         seen = np.ones((*x.shape[:-1], context.shape[-2]), bool) & case.call.get("mask", True)
         seen = np.tril(seen) if case.call.get("causal") else seen
         hidden = torch.tensor(~seen.reshape(-1, *seen.shape[-2:]).repeat(layer.num_heads, 0))
+        if "bias" in case.call:
+            bias = np.broadcast_to(case.call["bias"], (*x.shape[:-2], *case.call["bias"].shape))
+            hidden = torch.tensor(bias).double().reshape(hidden.shape).masked_fill(hidden, -np.inf)
         return layer(x, context, context, attn_mask=hidden, need_weights=False)[:1]
     if case.layer in (*SPATIAL, "GroupNorm"):
         leading = x.shape[: -rank_of(case) - 1]
-        y = layer(x.reshape(-1, *x.shape[len(leading) :]).movedim(-1, 1)).movedim(1, -1)
+        x = x.reshape(-1, *x.shape[len(leading) :]).movedim(-1, 1)
+        if has_pairs(case):
+            x = torch.nn.functional.pad(x, sum(case.options["padding"][::-1], ()))
+        y = layer(x).movedim(1, -1)
         return (y.reshape(*leading, *y.shape[1:]),)
     return (layer(*inputs),)
 
@@ -88,7 +112,9 @@ def main():
         for group, values in numbers_of(torch, case).items():
             for key, value in values.items():
                 narrow = value.float() if value.is_floating_point() else value.int()
-                arrays[f"{name}/{group}/{key}"] = narrow.detach().contiguous().numpy()
+                arrays[f"{name}/{group}/{our_name(case, str(key))}"] = (
+                    narrow.detach().contiguous().numpy()
+                )
     for name, case in LARGE.items():
         for key, value in build(torch.nn, case).state_dict().items():
             arrays[f"{name}/initial/{key}"] = summary(value.numpy())

@@ -131,7 +131,12 @@ class Runner:
 
     def logged(self):
         """The metrics, under the reference's names: any stack's level and member, and reduction."""
-        found = cx.metrics({"all": self.metrics, "own": self.stacks}) if self.metrics else {}
+        tree = {"all": self.metrics, "own": self.stacks}
+        found = cx.metrics(tree, reset=False) if self.metrics else {}
+        if found:  # A program must report the same, with NaN for the others.
+            traced = self.call(lambda: cx.metrics(tree), False, cx.jit, None)
+            traced = {path: float(x) for path, x in traced.items() if not np.isnan(x)}
+            assert traced == pytest.approx(found, 1e-5, 1e-6)
         paths = [path.split(".") for path in found]
         names = [(*map(int, filter(str.isdigit, path)), path[-1]) for path in paths]
         return dict(zip(names, found.values(), strict=True))

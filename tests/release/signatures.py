@@ -16,7 +16,8 @@ def public_objects():
             if not inspect.ismodule(value):
                 yield f"{module.__name__}.{name}", value
             for member, attribute in inspect.getmembers(value) if inspect.isclass(value) else ():
-                is_method = inspect.isroutine(attribute) or isinstance(attribute, property)
+                is_function = inspect.isroutine(attribute) and callable(attribute)
+                is_method = is_function or isinstance(attribute, property)
                 if is_method and (not member.startswith("_") or member in SPECIAL):
                     yield f"{module.__name__}.{name}.{member}", attribute
 

@@ -26,6 +26,8 @@ def test_a_released_signature_only_gains_optional_keywords(name):
     if old is None or name.endswith("minimize"):  # It passes all other keywords on to the loss.
         assert new == old
         return
+    required = {name for name, _, default in old if default is None}  # It may gain a default.
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     assert [parameter for parameter in new if parameter in old] == old
     for _, kind, default in (parameter for parameter in new if parameter not in old):
         assert kind == "KEYWORD_ONLY" and default is not None

@@ -237,8 +237,65 @@ def test_fetching_again_compiles_nothing():
         add_to_all(bag, 2.0)
         assert cx.metrics(bag) == expected([2.0])
     assert not seen
-    with pytest.raises(RuntimeError, match=r"outside every transform"):
-        cx.jit(lambda: cx.metrics(bag))()
+
+
+@pytest.mark.parametrize("reset", [True, False])
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_scan_gives_the_curves_of_the_python_loop(reset, disabled):
+    rows = np.array([[np.nan, np.nan], [1, 2], [np.nan, np.nan], [-4, 8]], "float32")
+
+    def log(bag, row):
+        add_to_all(bag, row)
+        return bag, cx.metrics(bag, reset=reset)
+
+    bag, twin = each_reduction(), each_reduction()
+    with jax.disable_jit(disabled):
+        curves = cx.jit(lambda: cx.scan(lambda _, row: (None, log(bag, row)[1]), None, rows))()[1]
+    fetched = [log(twin, row)[1] for row in rows]
+    assert fetched[0] == {} and curves.keys() == fetched[1].keys()
+    for name, curve in curves.items():
+        np.testing.assert_allclose(curve, [step.get(name, np.nan) for step in fetched], 1e-6)
+    assert cx.metrics(bag) == cx.metrics(twin)
+
+
+def test_a_program_reports_each_member_of_a_stack():
+    stack = cx.Stack(lambda: {"loss": cx.Metric()}, 3)
+    cx.vmap(lambda member, x: member["loss"].add(x))(stack, jnp.array([1, jnp.nan, 3]))
+    found = cx.jit(lambda: cx.metrics({"runs": stack}))()
+    assert list(found) == ["runs.0.loss", "runs.1.loss", "runs.2.loss"]
+    np.testing.assert_array_equal(list(found.values()), [1, np.nan, 3])
+    assert cx.metrics(stack) == {}
+
+
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        cx.vmap,
+        cx.smap,
+        lambda f: cx.shard_map(
+            f, mesh=jax.make_mesh((1,), ("d",)), in_specs=jax.P(), out_specs=jax.P()
+        ),
+    ],
+)
+@pytest.mark.parametrize(("reduce", "reset"), [("mean", True), ("max", True), ("sum", False)])
+def test_under_a_map_it_raises_also_from_a_cached_trace(mapped, reduce, reset):
+    metric = cx.Metric(reduce)
+    report = cx.jit(lambda: cx.metrics([metric], reset=reset)["0"])
+    assert np.isnan(report())
+    metric.add(2.0)
+    with pytest.raises(RuntimeError, match="Call metrics after the map"):
+        mapped(lambda _: report())(np.ones(2))
+    assert cx.metrics([metric]) == {"0": 2}
+
+
+def test_a_map_may_report_only_the_metrics_that_its_function_makes():
+    def run(x):
+        (metric := cx.Metric()).add(x)
+        return cx.metrics([metric])["0"]
+
+    np.testing.assert_array_equal(cx.vmap(run)(np.array([[1.0, 3.0], [4.0, 6.0]])), [2, 5])
+    with pytest.raises(RuntimeError, match="a member's metric"):
+        cx.vmap(cx.metrics)(cx.Stack(lambda: [cx.Metric()], 2))
 
 
 @pytest.mark.parametrize("loss_scale", [False, True])

@@ -48,6 +48,8 @@ def warn_of_old_settings(tree: PyTree, twin: PyTree, path: str) -> None:
     followed, follows = set(_cells_of(holder).values()), dict[Cell, Cell]()
     nodes = list(_with_slow_copies(twin, "", follows))
     by_path, setting = dict(nodes), path.removeprefix(f"{at}.")
+    # A view that only sets `training` holds the very same cells.
+    has_modes = any(paths.is_mode(at, node) for at, node in nodes)
     for leaf_path, leaf in nodes:
         source = source_of(leaf) if isinstance(leaf, Cell) else None
         if source is None or follows.get(source, source) not in followed:
@@ -57,8 +59,7 @@ def warn_of_old_settings(tree: PyTree, twin: PyTree, path: str) -> None:
             kept, is_its_class = join(owner, setting), isinstance(holder, type(by_path.get(owner)))
             if not (is_its_class and kept in by_path and are_alike(by_path[kept], old)):
                 continue
-            # A view that only sets `training` has the very same cells, where a tie has some.
-            if is_a_copy or set(_cells_of(by_path[owner]).values()) == followed:
+            if is_a_copy or (has_modes and set(_cells_of(by_path[owner]).values()) == followed):
                 warn(
                     f"'{path}' is replaced, but a slow copy or view keeps the old value, at "
                     f"'{kept}'. Make that one anew from the new model, or pass tied=False to let "

@@ -99,6 +99,11 @@ def parts_of(path: str) -> list[str]:
     return path.split(".") if path else []
 
 
+def is_mode(path: str, leaf: object) -> bool:
+    """Whether this is what `view(training=...)` adds to a module."""
+    return isinstance(leaf, bool) and parts_of(path)[-1:] == ["training"]
+
+
 def member_path(cell: Cell, path: str, index: tuple[int, ...]) -> str:
     """The path that one member's part of a stacked cell would have if the stacks were lists."""
     parts = parts_of(path)

@@ -162,8 +162,8 @@ def _matched(
     def would_be_lost(path: str, value: object) -> bool:
         if not keys and isinstance(value, Rng | jax.Array) and numerics.is_key(value.dtype):
             return False
-        if path not in present:  # But a view's `training` is no value.
-            return not (isinstance(value, bool) and paths.parts_of(path)[-1:] == ["training"])
+        if path not in present:
+            return not paths.is_mode(path, value)
         if isinstance(old := present[path], Cell) or numerics.is_traced(value):
             return False
         return numerics.is_array(value) and not numerics.same_bits(value, old)
