@@ -104,7 +104,7 @@ class TestSettings:
     def test_numbers_are_shown_for_each_axis(self):
         conv = nn.Conv(2, 4, (3, 2), stride=2, padding=1, rng=cx.Rng(0))
         assert (conv.stride, conv.padding, conv.kernel_size) == ((2, 2), (1, 1), (3, 2))
-        assert nn.Conv(2, 4, (2,), padding="same", rng=cx.Rng(0)).padding == ((0, 1),)
+        assert nn.Conv(2, 4, (2,), padding="SAME", rng=cx.Rng(0)).padding == ((0, 1),)
 
     def test_a_subclass_may_use_the_names_for_its_own_values(self):
         class Own(nn.BatchNorm):

@@ -177,7 +177,7 @@ def test_each_wrong_argument_is_named():
         (lambda: conv(3), r"kernel_size.*\(3, 3\)"),
         (lambda: conv(stride=(1, 1)), "stride.*tuple of 1"),
         (lambda: conv(groups=2), "groups must divide in_features"),
-        (lambda: conv(padding="SAME"), "padding must be 'same'"),
+        (lambda: conv(padding="CAUSAL"), "padding must be 'same'"),
         (lambda: conv(padding="same", stride=2), r"padding=\(1,\)"),
         (lambda: conv((6,))(X), r"at least \(6,\)"),
         (lambda: conv(layer=nn.ConvTranspose, output_padding=1), "output_padding must be below"),

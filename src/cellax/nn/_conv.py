@@ -213,9 +213,9 @@ def _padding(padding: PaddingLike, spans: Shape, stride: Shape) -> Padding:
                 f"pairs (before, after), one for each spatial axis. It is {padding!r}."
             )
         return tuple((int(before), int(after)) for before, after in pairs)
-    if padding == "valid":
+    if padding.lower() == "valid":  # JAX and Flax write these in capitals.
         return ((0, 0),) * len(spans)
-    if padding != "same":
+    if padding.lower() != "same":
         raise ValueError(f"padding must be 'same', 'valid' or numbers, not {padding!r}.")
     # With a stride, libraries disagree on which end gets the zeros, and PyTorch raises too.
     if max(stride) > 1:

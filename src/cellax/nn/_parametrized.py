@@ -163,8 +163,12 @@ class SpectralNorm(_Computed):
 
 def _checked_axis(weight: Any, axis: int, least_rank: int) -> int:
     is_weight = isinstance(weight, Cell | _Computed) and jnp.issubdtype(weight.dtype, jnp.floating)
-    if not is_weight or (rank := len(weight.shape)) < least_rank:
-        refuse("weight", weight, f"a cell of floats with {least_rank} or more axes")
+    if not is_weight:
+        refuse("weight", weight, "a cell of floats")
+    if (rank := len(weight.shape)) < least_rank:
+        raise ValueError(
+            f"weight must have {least_rank} or more axes, not the shape {weight.shape}."
+        )
     if not is_integer(axis, -rank) or axis >= rank:
         raise ValueError(f"axis must be an axis of weight, of shape {weight.shape}, not {axis!r}.")
     return int(axis) % rank

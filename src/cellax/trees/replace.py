@@ -128,7 +128,7 @@ def _replace_one(tree: T, path: str, fn: Change, tied_in_members: bool) -> T:
     along = nodes_along(tree, path)
     if along[-1][0] != path:
         nearest, node = along[-1]
-        names = [join(nearest, name) for name, _ in branches(node) or ()]
+        names = [join(nearest, name) for name, _ in branches(node) or () if name[:1] != "_"]
         raise ValueError(f"There is no node at '{path}'. Nearby are {names[:20]}.")
     parents = {id(node): at for at, node in along if at != path and isinstance(node, Composite)}
     # A parent may also stand within other modules, which then need a copy too.
