@@ -110,8 +110,8 @@ def check_instance(name: str, tree: PyTree) -> None:
 
 
 def check_live(name: str, tree: PyTree) -> None:
-    """Warns of a class, a function or a snapshot, in which the call would find no cells."""
-    if isinstance(tree, (type, *_FUNCTIONS)) or is_snapshot(tree):
+    """Warns of a function or a snapshot, in which there are no cells. `cells` warns of a class."""
+    if isinstance(tree, _FUNCTIONS) or is_snapshot(tree):
         warn(no_cells_in(name, tree))
 
 

@@ -1,11 +1,9 @@
 """Makes XLA finish reading an array before it is overwritten. Otherwise XLA copies the array."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 
-T = TypeVar("T")
+from cellax.base.types import T
 
 WORTH_A_FENCE = 2**16  # Bytes. Below this, a copy costs less.
 BARRIERS_HOLD = jax.__version_info__ >= (0, 12)  # Older ones drop barriers too early on CPU.

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from cellax.base import signals
+from cellax.base.types import R
 from cellax.private_jax import internals
 
 A = TypeVar("A")
-R = TypeVar("R")
 
 exhaust = collections.deque[Any](maxlen=0).extend  # Runs an iterator to its end, in one C call.
 

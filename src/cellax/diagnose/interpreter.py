@@ -18,7 +18,13 @@ from cellax.diagnose.tracking import Value, given
 from cellax.private_jax import internals
 from cellax.program.annotations import Checked, OldKey, Tangents
 from cellax.program.evaluate import evaluate
-from cellax.program.primitives import AnyJaxpr, Role, all_equations, inner_programs, lookup, opened
+from cellax.program.primitives import (
+    AnyJaxpr,
+    Role,
+    equations_in,
+    lookup,
+    opened,
+)
 from cellax.program.rules import Function
 from cellax.trees.sites import Site
 
@@ -170,7 +176,7 @@ def _as_call(eqn: JaxprEqn, operands: ValueList) -> tuple[AnyJaxpr, ValueList] |
 
 
 def _refuse_debug_callbacks(site: Site) -> None:
-    inner = (eqn for program in inner_programs(site.eqn) for eqn in all_equations(program))
+    inner = equations_in(site.eqn)[1:]
     if site.eqn.effects and any(internals.primitive_name(e) in _DEBUG_CALLBACKS for e in inner):
         raise TypeError(
             f"explain cannot step into JAX's {site.operation} at {site.frames[0]}, so the debug "

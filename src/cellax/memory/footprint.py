@@ -17,8 +17,7 @@ from cellax.program.primitives import (
     Atom,
     Role,
     Saves,
-    all_equations,
-    inner_programs,
+    holds,
     is_kernel,
     lookup,
     touches_refs,
@@ -229,15 +228,6 @@ def bytes_of(atom: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def equations_in(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """The equation, and those of its inner programs at any depth."""
-    return [eqn, *(inner for body in inner_programs(eqn) for inner in all_equations(body))]
-
-
 def must_run_once(eqn: JaxprEqn) -> bool:
     """Whether it must not be recomputed. Even a `pure_callback` may be slow, or not quite pure."""
-    return (
-        internals.has_side_effects(eqn)
-        or touches_refs(eqn)
-        or any(lookup(inner).role is Role.CALLBACK for inner in equations_in(eqn))
-    )
+    return internals.has_side_effects(eqn) or touches_refs(eqn) or holds(eqn, Role.CALLBACK)

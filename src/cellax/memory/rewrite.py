@@ -12,7 +12,7 @@ from cellax.base.annotate import annotated, annotations_of
 from cellax.base.types import Arrays, PyTree
 from cellax.memory.attempt import Estimate, current_attempt
 from cellax.memory.blocks import scan_in_blocks
-from cellax.memory.footprint import equations_in, must_run_once, variables
+from cellax.memory.footprint import must_run_once, variables
 from cellax.memory.plans import Inside, Plan, Planner, Segment, cheapest_within
 from cellax.private_jax import internals
 from cellax.program import primitives
@@ -63,10 +63,10 @@ def _must_run_once_in(flat: ClosedJaxpr, arrays: Arrays, count: int) -> Callable
     """Extends `must_run_once` to all custom rules if the forward rule of any has a callback."""
 
     def has_rule(eqn: JaxprEqn) -> bool:
-        return any(lookup(inner).role is Role.CUSTOM_RULE for inner in equations_in(eqn))
+        return primitives.holds(eqn, Role.CUSTOM_RULE)
 
     def callbacks(program: ClosedJaxpr) -> int:
-        found = (e for eqn in program.jaxpr.eqns for e in equations_in(eqn))
+        found = (e for eqn in program.jaxpr.eqns for e in primitives.equations_in(eqn))
         return sum(lookup(eqn).role is Role.CALLBACK for eqn in found)
 
     def forward(arrays: Arrays) -> Values:

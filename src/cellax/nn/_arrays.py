@@ -110,7 +110,7 @@ def at_least_float32(dtype: DTypeLike) -> DType:
         return jnp.promote_types(dtype, jnp.float32)
 
 
-def widened(x: jax.Array) -> tuple[jax.Array, DType]:
+def widened_with_dtype(x: jax.Array) -> tuple[jax.Array, DType]:
     """`x` in at least float32, and the dtype in which to return a result."""
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
     return x.astype(at_least_float32(dtype)), dtype

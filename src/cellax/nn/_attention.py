@@ -20,7 +20,7 @@ from cellax.arguments.layers import (
     check_sizes,
     with_features,
 )
-from cellax.base.numerics import type_text
+from cellax.base.numerics import type_text, widened
 from cellax.base.types import Shape
 from cellax.core.kinds import Param, Rng
 from cellax.nn._arrays import (
@@ -30,7 +30,7 @@ from cellax.nn._arrays import (
     resharded,
     uniform_within,
     vector_of,
-    widened,
+    widened_with_dtype,
 )
 from cellax.nn._cudnn import fused_attention
 from cellax.nn._linear import Linear
@@ -162,7 +162,7 @@ def _checked_bias(bias: ArrayLike, shape: Shape) -> jax.Array:
             f"bias must hold numbers, and broadcast to (..., heads, T, S) = {shape}, but it is "
             f"{type_text(bias)}."
         )
-    return jax.lax.broadcast_to_rank(widened(bias)[0], len(shape))
+    return jax.lax.broadcast_to_rank(widened(bias), len(shape))
 
 
 def _project(
@@ -189,7 +189,7 @@ def _attend(
     heads: int,
 ) -> jax.Array:
     query, key, value = (y.swapaxes(-2, -3) for y in _project(x, context, weight, bias, heads))
-    scores, dtype = widened((query * query.shape[-1] ** -0.5) @ key.mT)
+    scores, dtype = widened_with_dtype((query * query.shape[-1] ** -0.5) @ key.mT)
     if added is not None:
         scores += added.astype(scores.dtype)
     if seen is None:

@@ -25,7 +25,13 @@ from cellax.arguments.layers import (
 from cellax.base.types import DType
 from cellax.base.wide_sums import with_gradients_to
 from cellax.core.kinds import Param, State
-from cellax.nn._arrays import Vector, along_features, at_least_float32, vector_of, widened
+from cellax.nn._arrays import (
+    Vector,
+    along_features,
+    at_least_float32,
+    vector_of,
+    widened_with_dtype,
+)
 from cellax.nn._settings import Adjustable, Checks, Setting, is_training
 from cellax.nn._windows import spatial_shape
 
@@ -47,7 +53,7 @@ class _Norm(Adjustable):
 
     def _widened(self, x: ArrayLike) -> tuple[jax.Array, DType]:
         """The input in at least float32, and the dtype of the result."""
-        return widened(with_features(self, x, self._features))
+        return widened_with_dtype(with_features(self, x, self._features))
 
     def _scaled(self, centred: jax.Array, variance: jax.Array, dtype: DTypeLike) -> jax.Array:
         # Multiplying the two factors first saves BatchNorm's gradient a pass over the batch.

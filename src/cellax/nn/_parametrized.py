@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from cellax.arguments.checks import check_type
 from cellax.arguments.layers import check_rng, is_integer
 from cellax.base.messages import refuse
+from cellax.base.numerics import widened
 from cellax.base.types import DType, Index, Shape
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, Rng, State
-from cellax.nn._arrays import resharded, widened
+from cellax.nn._arrays import resharded
 from cellax.nn._settings import Setting
 from cellax.trees.module import Module
 from cellax.trees.views import uncast
@@ -176,7 +177,7 @@ def _checked_axis(weight: Any, axis: int, least_rank: int) -> int:
 
 def _precise(part: Any) -> jax.Array:
     """The value before any view's cast, in at least float32."""
-    return widened(jnp.asarray(uncast(part)[...]))[0]
+    return widened(jnp.asarray(uncast(part)[...]))
 
 
 @jax.jit(inline=True)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from cellax.arguments.layers import as_array
 from cellax.base.types import Shape
-from cellax.nn._arrays import widened
+from cellax.nn._arrays import widened_with_dtype
 from cellax.nn._windows import Padding, check_fits, least_input, per_axis, window_sizes
 
 _MOST_SLICES = 27  # Beyond this, a slice for each entry of a window takes too long to compile.
@@ -100,6 +100,6 @@ def _maximum(x: jax.Array, window: Shape, stride: Shape, padding: Padding) -> ja
 
 @_compiled
 def _mean(x: jax.Array, window: Shape, stride: Shape, padding: Padding) -> jax.Array:
-    x, dtype = widened(x)
+    x, dtype = widened_with_dtype(x)
     total = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, window, stride, padding)
     return (total / math.prod(window)).astype(dtype)

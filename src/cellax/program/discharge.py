@@ -6,6 +6,7 @@ once for every step. Here a loop or branch carries only what it writes.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -28,3 +29,14 @@ def discharge(
         return hook(eqn, operands)
 
     return list(evaluate(program, [*boxes, *arrays], without_refs)), [box.value for box in boxes]
+
+
+def discharged(program: ClosedJaxpr, state_count: int, written: Sequence[int]) -> ClosedJaxpr:
+    """From the refs' values and the other inputs, to the outputs and the `written` values."""
+
+    def pure(state: Arrays, arrays: Arrays) -> list[jax.Array]:
+        outputs, last = discharge(program, state, arrays)
+        return [*outputs, *(last[i] for i in written)]
+
+    refs, others = program.in_avals[:state_count], program.in_avals[state_count:]
+    return jax.make_jaxpr(pure)([ref.inner_aval for ref in refs], others)

@@ -259,13 +259,20 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
+def equations_in(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equation, and those of its inner programs at any depth."""
+    return [eqn, *(inner for body in inner_programs(eqn) for inner in all_equations(body))]
+
+
+def holds(eqn: JaxprEqn, role: Role) -> bool:
+    """Whether the equation has this role, or any inside it."""
+    return any(lookup(each).role is role for each in equations_in(eqn))
+
+
 def is_kernel(eqn: JaxprEqn) -> bool:
     """Also if it wraps one in a way that no plan can cut through, as a custom rule does."""
-    role = lookup(eqn).role
-    if role not in (Role.CUSTOM_RULE, Role.UNKNOWN):
-        return role is Role.KERNEL
-    inner = (inner for body in inner_programs(eqn) for inner in all_equations(body))
-    return any(lookup(each).role is Role.KERNEL for each in inner)
+    is_closed = lookup(eqn).role in (Role.KERNEL, Role.CUSTOM_RULE, Role.UNKNOWN)
+    return is_closed and holds(eqn, Role.KERNEL)
 
 
 def has_control_flow(program: AnyJaxpr) -> bool:

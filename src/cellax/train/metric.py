@@ -169,8 +169,7 @@ def metrics(tree: PyTree, *, reset: bool = True) -> dict[str, Any]:
     ({'peak': 5.0}, {})
     """
     check_flag("reset", reset, "whether the metrics start afresh")
-    if not isinstance(tree, type):  # `cells` warns of a class.
-        check_live("tree", tree)
+    check_live("tree", tree)
     tallies = cells(tree, Tally)
     return (_fetched if refs.is_direct() else _in_program)(tallies, bool(reset))
 

@@ -1,7 +1,7 @@
 """`Optimizer`: an optax transformation whose state lives in cells."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from cellax.arguments.checks import check_count, check_flag, check_function
 from cellax.arguments.training import check_transformation
 from cellax.base import numerics
 from cellax.base.numerics import widened
-from cellax.base.types import Args, Kwargs, PyTree
+from cellax.base.types import Args, Kwargs, PyTree, R
 from cellax.base.warning import warn
 from cellax.core.cell import Cell
 from cellax.core.kinds import Param, State
@@ -34,8 +34,6 @@ from cellax.trees.paths import cell_paths, cells, unlisted_views
 from cellax.trees.shard import beside, like
 from cellax.trees.values import check_like, read, write
 from cellax.trees.views import stops_gradient
-
-R = TypeVar("R")
 
 
 class Optimizer(Module):

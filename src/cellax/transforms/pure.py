@@ -34,8 +34,7 @@ def pure(
     3.0 0.0
     """
     check_function(fn)
-    if not isinstance(tree, type):  # `cells` warns of a class.
-        check_live("tree", tree)
+    check_live("tree", tree)
     return _Pure(fn, tree)
 
 

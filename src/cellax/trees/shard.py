@@ -71,7 +71,7 @@ def _warn_of_nothing_to_move(tree: PyTree) -> None:
     leaves = [leaf for _, leaf in paths.leaves(tree, lambda _, node: isinstance(node, Composite))]
     if leaves and all(map(numerics.is_array, leaves)):
         warn(no_cells_in("tree", tree))
-    elif not isinstance(tree, type):  # `cells` warns of a class.
+    else:
         check_live("tree", tree)
 
 

@@ -40,7 +40,7 @@ def has_rule(eqn: JaxprEqn) -> bool:
 
 
 def is_pointwise(eqn: JaxprEqn) -> bool:
-    return lookup(eqn).is_pointwise or eqn.primitive.name in _KEEP_VALUES
+    return lookup(eqn).is_pointwise or eqn.primitive.name in KEEP_VALUES
 
 
 def follow(eqn: JaxprEqn, position: int, cut: Cut) -> Cuts | None:
@@ -175,7 +175,7 @@ def _scatter(eqn: JaxprEqn, shapes: list[Shape]) -> Labels:
     return [*labels, labels[0]]
 
 
-_KEEP_VALUES = ("name", "pvary", "reshard", "sharding_constraint")
+KEEP_VALUES = ("name", "pvary", "reshard", "sharding_constraint")
 _CUMULATIVE = "cumlogsumexp cummax cummin cumprod cumsum"
 _REDUCTIONS = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 _RULES: dict[str, Callable[[JaxprEqn, list[Shape]], Labels]] = {

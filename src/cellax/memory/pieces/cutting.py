@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from cellax.base import placement
-from cellax.memory.footprint import bytes_of, equations_in, variables
+from cellax.memory.footprint import bytes_of, variables
 from cellax.memory.pieces.axes import Cut, is_indexed, shape_of
 from cellax.memory.pieces.flatten import flatten, pruned
 from cellax.memory.pieces.inflation import RATIO, Inflation, entries
@@ -18,7 +18,7 @@ from cellax.memory.pieces.loop import Partition, run_loop
 from cellax.memory.pieces.nested import with_bodies_run_by
 from cellax.memory.pieces.regions import Graph, Inserted, Operation, Region
 from cellax.program.evaluate import Environment, bind
-from cellax.program.primitives import Role, can_open, lookup, touches_refs
+from cellax.program.primitives import Role, can_open, equations_in, lookup, touches_refs
 from cellax.program.rules import Values
 from cellax.trees.sites import Site
 

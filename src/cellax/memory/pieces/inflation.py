@@ -10,20 +10,13 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from cellax.memory.pieces.axes import has_rule, is_pointwise, shape_of
+from cellax.memory.pieces.axes import KEEP_VALUES, has_rule, is_pointwise, shape_of
 from cellax.program.primitives import Role, lookup
 
 RATIO = 8  # An inflated array has at least so many times the entries of its origin.
 _LIGHT_PRODUCT = 32  # One that sums over no more entries than this is as cheap as elementwise work.
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-_CASTS = (
-    "convert_element_type",
-    "name",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-    "stop_gradient",
-)
+_CASTS = ("convert_element_type", "stop_gradient", *KEEP_VALUES)
 
 
 def entries(atom: Any) -> int:

@@ -11,7 +11,7 @@ from cellax.base.types import Arrays
 from cellax.memory.footprint import bytes_of
 from cellax.memory.pieces.cutting import Cutter
 from cellax.memory.pieces.flatten import flatten
-from cellax.program.discharge import discharge
+from cellax.program.discharge import discharged
 from cellax.program.evaluate import bind, evaluate
 from cellax.program.primitives import AnyJaxpr, all_equations, inner_programs
 from cellax.program.trace import Program
@@ -21,14 +21,7 @@ _OF_THE_LARGEST = 1 / 256  # Nor for an array that is so much smaller than anoth
 
 
 def pure_program(program: Program) -> ClosedJaxpr:
-    """From the cells' values and the other inputs, to the outputs and the written values."""
-    count, types = len(program.refs), program.jaxpr.in_avals
-
-    def pure(*inputs: jax.Array) -> list[jax.Array]:
-        outputs, last = discharge(program.jaxpr, inputs[:count], inputs[count:])
-        return [*outputs, *(last[i] for i in program.written)]
-
-    return jax.make_jaxpr(pure)(*(ref.inner_aval for ref in types[:count]), *types[count:])
+    return discharged(program.jaxpr, len(program.refs), program.written)
 
 
 def device_count(program: Program, arrays: Arrays) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 
 from cellax.arguments.checks import check_callback
 from cellax.base import numerics
-from cellax.base.types import Args, Kwargs
+from cellax.base.types import Args, Kwargs, P, R
 from cellax.core.protocol import cell_of, describe, traits
 from cellax.core.refs import Use
 from cellax.program.trace import name_of, trace_call
@@ -20,9 +20,6 @@ from cellax.transforms.atomic.commit import all_or_none
 from cellax.transforms.atomic.verdict import Verdict
 from cellax.transforms.transformed import Transformed
 from cellax.trees.naming import paths_in_call
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def atomic(
@@ -42,8 +39,6 @@ def atomic(
     >>> print(verdict.ok, w[...], steps[...], len(verdict.culprits()))
     False 1.0 0 1
     """
-    if check is not None and not callable(check):
-        raise TypeError(f"check must be a function of the result, not {check!r}.")
     if check is not None:
         check_callback("check", check, "result", "bool")
     return _Atomic(fn, check)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from cellax.base import placement
 from cellax.base.messages import refuse
 from cellax.base.numerics import is_traced
 from cellax.base.placement import Sharding
-from cellax.base.types import Aval
+from cellax.base.types import Aval, T
 from cellax.core import pending, refs, scope
 from cellax.core.cell import Cell
 from cellax.core.protocol import (
@@ -35,8 +34,6 @@ from cellax.trees.module import Module
 from cellax.trees.omissions import warn_of_hidden_cells
 from cellax.trees.paths import cells
 from cellax.trees.shard import ShardingRule, SlotRule, check_eager, default_shardings, move, plan
-
-T = TypeVar("T")
 
 
 def lazy(

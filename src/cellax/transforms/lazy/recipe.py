@@ -13,8 +13,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from cellax.base import placement
 from cellax.base.types import Arrays
 from cellax.private_jax import internals
-from cellax.program.discharge import discharge
-from cellax.program.primitives import Role, all_equations, inner_programs, lookup
+from cellax.program.discharge import discharged
+from cellax.program.primitives import Role, holds
 from cellax.program.trace import Program
 
 
@@ -28,13 +28,8 @@ class Recipe:
 
     @functools.cached_property
     def _pure(self) -> ClosedJaxpr:
-        def pure(state: Arrays, consts: Arrays) -> list[jax.Array]:
-            outputs, last = discharge(self._jaxpr, state, consts)
-            return [*outputs, *(last[i] for i in self._written)]
-
-        types, count = self._jaxpr.in_avals, self._state_count
         with self._settings():
-            return jax.make_jaxpr(pure)([ref.inner_aval for ref in types[:count]], types[count:])
+            return discharged(self._jaxpr, self._state_count, self._written)
 
     def own_constants(self) -> None:
         """Copies the arrays that it closes over, which their owner may change or donate."""
@@ -112,5 +107,4 @@ def _own_copy(const: jax.Array) -> jax.Array:
 
 
 def _calls_back(eqn: JaxprEqn) -> bool:
-    inner = (each for body in inner_programs(eqn) for each in all_equations(body))
-    return any(lookup(each).role is Role.CALLBACK for each in (eqn, *inner))
+    return holds(eqn, Role.CALLBACK)
