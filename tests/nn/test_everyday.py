@@ -120,7 +120,7 @@ class TestSettings:
         assert (own.features, own.momentum, own.eps) == ("all", 0.75, 2.0)
 
     def test_a_field_of_a_dataclass_gets_no_default_from_it(self):
-        fields = [("features", int), ("extra", int)]
+        fields = [("features", int), ("eps", float)]
         assert dataclasses.make_dataclass("Own", fields, bases=(nn.RMSNorm,))(1, 2).features == 1
 
     @pytest.mark.parametrize(

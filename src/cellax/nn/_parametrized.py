@@ -66,13 +66,13 @@ class Parametrized(_Computed):
         for i, part in enumerate(parts):
             if not (hasattr(part, "shape") and hasattr(part, "dtype")):
                 refuse(f"parts[{i}]", part, "a cell or an array")
-        self._fn, self.parts = fn, parts
+        self.fn, self.parts = fn, parts
 
     def _value(self) -> jax.Array:
         return self._apply([part[...] for part in self.parts])
 
     def _apply(self, values: list[jax.Array]) -> jax.Array:
-        if not isinstance(value := self._fn(*values), jax.Array):
+        if not isinstance(value := self.fn(*values), jax.Array):
             refuse("The result of a Parametrized's fn", value, "one JAX array")
         return value
 

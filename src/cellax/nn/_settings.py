@@ -53,7 +53,7 @@ class Adjustable(Module):
 
     def _cx_adjusts(self, name: str) -> bool:
         """Whether `name` is such a setting, to which no subclass has given another value."""
-        if name not in self._cx_checks:
+        if name not in self._cx_checks or f"_{name}" not in vars(self):
             return False
         used = getattr(self, f"_{name}")
         shown = vars(self).get(name, used)
