@@ -64,7 +64,7 @@ class Collector:
                 if nest.backward:
                     self._watcher.check_place(site, nest.obstacles)
                     self._targets[tap] = record
-            elif holds in (Holds.NOTHING, Holds.VALUE):
+            elif holds in (Holds.NOTHING, Holds.VALUE) and not nest.is_recomputed:
                 self._watcher.check_place(site, nest.obstacles, is_repeat=block in repeats)
                 if repeats[block] == len(calls[call]):
                     calls[call].append(self._new_record(site, nest.levels))

@@ -35,6 +35,7 @@ class Nest:
 
     def __init__(self, chain: Chain, unnamed: Callable[[int, int], Loop]) -> None:
         self.backward: Backward | None = None  # The innermost pass that the tap belongs to.
+        self.is_recomputed = False  # With `jax_remat3`, a checkpoint runs its taps again.
         self.obstacles: list[str] = []  # The transforms out of which no value can be brought.
         self.directions: list[int] = []  # The axes of the operands that are no map's.
         self._levels: dict[Loop, Level] = {}
@@ -69,6 +70,8 @@ class Nest:
                 case None if is_transform and name == "vmap":
                     self._add_axis(mapped)
                     mapped = None
+                case None if name == "rematted_computation":
+                    self.is_recomputed = True
         if is_scan(eqn):
             length = eqn.params["length"]
             scanned = scanned or Rounds(self._unnamed(len(self._levels), length))
