@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 from layer_cases import CASES
-from support import Bag, assert_close, bytes_of, normal
+from support import JAX_DIFFERENTIATES_ITS_CHECKPOINT, Bag, assert_close, bytes_of, normal
 
 import cellax as cx
 from cellax import nn
@@ -187,7 +187,13 @@ class TestComputedWeights:
             (lambda f: f, 1),
             (cx.vmap, 1),
             (lambda f: cx.smap(f, batch_size=4), 1),
-            (lambda f: jax.grad(lambda x: jax.checkpoint(f)(x).sum()), 1),
+            pytest.param(
+                lambda f: jax.grad(lambda x: jax.checkpoint(f)(x).sum()),
+                1,
+                marks=pytest.mark.skipif(
+                    not JAX_DIFFERENTIATES_ITS_CHECKPOINT, reason="JAX refuses"
+                ),
+            ),
             (lambda f: lambda x: cx.grad(lambda: cx.checkpoint(f)(x).sum(), wrt=f)(), 1),
             (lambda f: lambda x: cx.scan(lambda _, row: (None, f(row)), None, x), len(X)),
         ],
