@@ -71,9 +71,8 @@ def test_what_hides_no_cell_does_not_warn():
             use(tree)
 
 
-@pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning:treescope"
-)  # It reads all of NumPy's names.
+# Treescope reads all of NumPy's names, the deprecated ones too.
+@pytest.mark.filterwarnings("ignore:The chararray class", "ignore:`NBitBase` is deprecated")
 def test_correct_uses_of_a_live_model_do_not_warn():
     model, x = net(), jnp.float32(3)
     assert jax.tree.map(lambda leaf: leaf, model) is model
