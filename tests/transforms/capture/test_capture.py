@@ -52,14 +52,6 @@ class Listed(Model):
         return self.out(x)
 
 
-class Differentiated(cx.Module):
-    def __init__(self, model):
-        self.model = model
-
-    def __call__(self, x):
-        return cx.grad(self.model.loss)(x)
-
-
 def by_hand(model, x, change=lambda path, y: y):
     """The output, and the value at each path in the order of the returns."""
     seen = {}
@@ -120,7 +112,7 @@ def test_a_constant_gets_the_axis_of_its_scan_under_a_gradient():
 
 def test_a_recomputed_call_is_captured_once():
     model = Model(remat=1)
-    seen = cx.capture(Differentiated(model), "model.blocks.*")(X)[1]
+    seen = cx.capture(cx.grad(model.loss), "blocks.*")(X)[1]
     assert_close(list(seen.values()), [by_hand(model, X)[1][path] for path in BLOCKS])
 
 
